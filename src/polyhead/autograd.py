@@ -1,0 +1,120 @@
+"""Derivatives of the fused call: the first by the fused backward, higher ones through the reference."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from polyhead import operators, reference
+from polyhead.graph.program import Program
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, program: Program) -> tuple[Tensor, Tensor]:
+    """The output and log-sum-exp of the fused kernels, with gradients."""
+    if torch.compiler.is_compiling():
+        return operators.attention(q, k, v, *_fields(program, program.tensors))[:2]
+    # torch.func cannot differentiate an operator, only a Function with its tensors as plain arguments.
+    return _Attention.apply(_Settings(program), q, k, v, *program.tensors)[:2]
+
+
+def _fields(program: Program, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+    return (
+        program.text,
+        list(tensors),
+        list(program.integers),
+        list(program.reals),
+        program.scale,
+        program.keep_scale,
+    )
+
+
+class _Settings:
+    """A program without its tensors, as one argument that torch.func does not look into."""
+
+    def __init__(self, program: Program, slots: Sequence[int] = ()) -> None:
+        self.program = program._replace(tensors=())
+        self.slots = list(slots)
+
+
+class _Attention(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(settings: _Settings, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return operators.attention(*inputs[:3], *_fields(settings.program, inputs[3:]))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        out, _, stats = output
+        ctx.program = inputs[0].program
+        ctx.mark_non_differentiable(stats)
+        ctx.save_for_backward(out, stats, *inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *_gradients(ctx, grad_out, grad_lse, ctx.needs_input_grad[4:])
+
+
+def _gradients(ctx: Any, grad_out: Tensor, grad_lse: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+    """The gradients of q, k, v and every captured tensor."""
+    out, stats, *inputs = ctx.saved_tensors
+    slots = [slot for slot, want in enumerate(wanted) if want]
+    grads = _Backward.apply(_Settings(ctx.program, slots), out.detach(), stats, grad_out, grad_lse, *inputs)
+    captured = dict(zip(slots, grads[3:], strict=True))
+    return [*grads[:3], *(captured.get(slot) for slot in range(len(wanted)))]
+
+
+class _Backward(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(settings: _Settings, out: Tensor, stats: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        fields = _fields(settings.program, inputs[5:])
+        return tuple(operators.attention_backward(*inputs[:5], out, stats, *fields, settings.slots))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        ctx.settings = inputs[0]
+        ctx.save_for_backward(*inputs[3:])
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        saved, settings = ctx.saved_tensors, ctx.settings
+        program = settings.program._replace(tensors=saved[5:])
+        slots = [slot for slot, x in enumerate(program.tensors) if x.is_floating_point()]
+
+        def attend_rows(rows: slice, q: Tensor, k: Tensor, v: Tensor, *floats: Tensor) -> Any:
+            given = dict(zip(slots, floats, strict=True))
+            tensors = [given.get(slot, x) for slot, x in enumerate(program.tensors)]
+            return reference.attend_rows(q, k, v, program._replace(tensors=tensors), rows)
+
+        def first_derivatives(rows: slice, grad_out: Tensor, grad_lse: Tensor, *inputs: Tensor) -> Any:
+            pull = torch.func.vjp(functools.partial(attend_rows, rows), *inputs)[1]
+            grads = pull((grad_out[:, :, rows], grad_lse[:, :, rows]))
+            return (*grads[:3], *(grads[3 + slots.index(slot)] for slot in settings.slots))
+
+        # First derivatives are sums over the queries, so theirs are too: a chunk at a time stays linear.
+        primals, totals = (*saved[:5], *(program.tensors[slot] for slot in slots)), None
+        for rows in reference.chunks(saved[2], saved[3]):
+            parts = torch.func.vjp(functools.partial(first_derivatives, rows), *primals)[1](cotangents)
+            totals = parts if totals is None else [x + y for x, y in zip(totals, parts, strict=True)]
+        assert totals is not None
+        captured = dict(zip(slots, totals[5:], strict=True))
+        return None, None, None, *totals[:5], *(captured.get(slot) for slot in range(len(program.tensors)))
+
+
+def _setup_operator(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    program = Program(*inputs[3:])
+    _Attention.setup_context(ctx, (_Settings(program), *inputs[:3], *program.tensors), output)
+
+
+def _operator_backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor, _: Tensor) -> tuple[Any, ...]:
+    grads = _gradients(ctx, grad_out, grad_lse, ctx.needs_input_grad[4])
+    # PyTorch takes an empty list for a list of tensors, and wants a list of gradients for it.
+    numbers: list[Any] = [None if len(x) else [] for x in (ctx.program.integers, ctx.program.reals)]
+    return *grads[:3], None, grads[3:], *numbers, None, None
+
+
+torch.library.register_autograd(operators.attention, _operator_backward, setup_context=_setup_operator)

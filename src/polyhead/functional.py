@@ -1,0 +1,138 @@
+"""The public functions, and the way of a call: validate, trace, choose a back end, run."""
+
+import math
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from polyhead import autograd, dispatch, modes, reference, validate
+from polyhead.graph.program import Program
+from polyhead.masks import MaskLike
+from polyhead.operators import dense_rows, new_output
+from polyhead.scores import ScoreLike
+from polyhead.site import FallbackWarning
+from polyhead.trace import trace
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    mask: "MaskLike | None" = None,
+    bias: Tensor | None = None,
+    score_mod: "ScoreLike | None" = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    sinks: Tensor | None = None,
+    q_offset: int | Tensor | Sequence[int] | None = None,
+) -> Tensor:
+    """Exact attention, `softmax(mask(score_mod(scale * q @ k.mT) + bias)) @ v`, in linear memory.
+
+    Args:
+        q: (batch, heads, queries, dim).
+        k: (batch, kv_heads, keys, dim). `kv_heads` divides `heads`: MHA, GQA and MQA are one call.
+        v: (batch, kv_heads, keys, v_dim).
+        mask: A mask from `polyhead.masks`, a boolean tensor that broadcasts to (batch, heads, queries,
+            keys) or a function `(b, h, q_idx, kv_idx) -> bool`. True means "may attend".
+        bias: A float tensor that broadcasts likewise.
+        score_mod: One from `polyhead.scores`, or a function `(score, b, h, q_idx, kv_idx) -> score`.
+        scale: By default `dim ** -0.5`.
+        dropout: The probability of dropping a weight. It applies whenever it is above zero.
+        sinks: (heads,): one more logit in each row's softmax, with no value.
+        q_offset: The first query's position, one for all or one a batch row. Without it, built-in masks
+            and scores line the last query up with the last key, and functions get plain row indices.
+
+    Returns:
+        (batch, heads, queries, v_dim). A query that sees no key gives zeros.
+    """
+    q, k, v, program = prepare(q, k, v, mask, bias, score_mod, scale, dropout, sinks, q_offset)
+    if sinks is not None:
+        return _with_sinks(*_attend(q, k, v, program), sinks)[0]
+    if not _direct(q, k, v, program):
+        return _attend(q, k, v, program)[0]
+    out = new_output(q, v)
+    dispatch.backend(q).forward(dense_rows(q), dense_rows(k), dense_rows(v), program, out, None, None)
+    return out
+
+
+def attention_with_lse(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    mask: "MaskLike | None" = None,
+    bias: Tensor | None = None,
+    score_mod: "ScoreLike | None" = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    sinks: Tensor | None = None,
+    q_offset: int | Tensor | Sequence[int] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`attention`, and each row's log-sum-exp: (batch, heads, queries), float32 or float64.
+
+    Both are differentiable. The log-sum-exp counts the sink, ignores dropout, and is -inf for a row that
+    sees nothing.
+    """
+    out, lse = _attend(*prepare(q, k, v, mask, bias, score_mod, scale, dropout, sinks, q_offset))
+    return (out, lse) if sinks is None else _with_sinks(out, lse, sinks)
+
+
+def prepare(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: "MaskLike | None" = None,
+    bias: Tensor | None = None,
+    score_mod: "ScoreLike | None" = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    sinks: Tensor | None = None,
+    q_offset: int | Tensor | Sequence[int] | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Program]:
+    """The checked inputs and the traced program of a call."""
+    if modes.any_autocast():
+        q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    q, k, v, shape = validate.inputs(q, k, v)
+    if sinks is not None:
+        validate.sinks(sinks, shape, q.device)
+    return q, k, v, trace(q, shape, mask, bias, score_mod, scale, dropout, q_offset)
+
+
+def _autocast(x: Tensor) -> Tensor:
+    if isinstance(x, Tensor) and x.dtype in (torch.float32, torch.bfloat16, torch.float16):
+        device = x.device.type
+        return x.to(torch.get_autocast_dtype(device)) if modes.autocasting(device) else x
+    return x
+
+
+def _direct(q: Tensor, k: Tensor, v: Tensor, program: Program) -> bool:
+    """Whether the kernel can run with no operator around it, whose dispatch would outlast a small call."""
+    if torch.compiler.is_compiling() or modes.transformed() or modes.observed():
+        return False
+    grad = torch.is_grad_enabled()
+    for x in (q, k, v, *program.tensors):
+        if (grad and x.requires_grad) or (type(x) is not Tensor and type(x) is not torch.nn.Parameter):
+            return False
+    return dispatch.refusal(q, v, program) is None
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, program: Program) -> tuple[Tensor, Tensor]:
+    refusal = dispatch.refusal(q, v, program)
+    if refusal is None:
+        return autograd.attend(q, k, v, program)
+    if refusal.surprising and not torch.compiler.is_compiling():
+        warnings.warn(
+            f"attention runs on the slower reference: {refusal.reason}", FallbackWarning, stacklevel=3
+        )
+    return reference.attend(q, k, v, program)
+
+
+def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
+    """A sink takes its share of each row's weight and adds no value, so it only rescales the row."""
+    sink, blind = sinks.to(lse.dtype).unsqueeze(-1), lse == -math.inf
+    seen = lse.masked_fill(blind, 0)
+    share = torch.sigmoid(seen - sink).unsqueeze(-1)
+    return (out * share).to(out.dtype), torch.where(blind, sink, torch.logaddexp(seen, sink))

@@ -1,0 +1,280 @@
+"""Which keys a query may see. Masks combine with `&`, `|` and `~`, also with functions and tensors.
+
+Positions follow one rule: the last query lines up with the last key, unless `q_offset` places the first.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+import torch
+from torch import Tensor
+
+from polyhead.site import Shape, Site, check_broadcasts
+from polyhead.validate import integers, positive
+
+__all__ = [
+    "Mask",
+    "blocks",
+    "causal",
+    "dilated",
+    "documents",
+    "frozen",
+    "global_tokens",
+    "neighborhood",
+    "padding",
+    "prefix",
+    "window",
+]
+
+MaskLike: TypeAlias = "Mask | Tensor | Callable[..., Any]"
+_LONGEST = 2**30  # No distance is larger, and the plan bounds numbers up to here.
+
+
+class Mask:
+    """A rule from a site to a bool, and checks of the call's shape. It is also a FlexAttention `mask_mod`.
+
+    A `fixed` rule reads no Python state that can change, so it is traced once. Its tensors are still read
+    afresh by every call.
+    """
+
+    def __init__(
+        self, at: Callable[[Site], Any], checks: Sequence[Callable[[Shape], None]] = (), fixed: bool = True
+    ) -> None:
+        self.at = at
+        self.checks = tuple(checks)
+        self.fixed = fixed
+        self.traced: Any = None
+
+    def __call__(self, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+        return self.at(Site.plain(b, h, q_idx, kv_idx))
+
+    def _join(self, other: MaskLike, join: Callable[[Any, Any], Any]) -> "Mask":
+        mask = as_mask(other)
+        return Mask(
+            lambda s: join(self.at(s), mask.at(s)), self.checks + mask.checks, self.fixed and mask.fixed
+        )
+
+    def __and__(self, other: MaskLike) -> "Mask":
+        return self._join(other, lambda x, y: x & y)
+
+    def __or__(self, other: MaskLike) -> "Mask":
+        return self._join(other, lambda x, y: x | y)
+
+    __rand__, __ror__ = __and__, __or__
+
+    def __invert__(self) -> "Mask":
+        return Mask(lambda s: ~self.at(s), self.checks, self.fixed)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "a mask has no truth value: combine masks with `&`, `|` and `~`, not `and`, `or`, `not`"
+        )
+
+
+def as_mask(mask: MaskLike) -> Mask:
+    if isinstance(mask, Mask):
+        return mask
+    if isinstance(mask, Tensor):
+        if mask.dtype != torch.bool:
+            raise TypeError(
+                f"mask has dtype {mask.dtype}, expected torch.bool (True = may attend); "
+                "pass an additive mask as `bias`"
+            )
+        return Mask(
+            lambda s: s.read(mask), [lambda shape: check_broadcasts("mask", mask, shape)], fixed=False
+        )
+    if callable(mask):
+        return Mask(lambda s: s.run(mask), fixed=False)
+    raise TypeError(f"mask is a {type(mask).__name__}, expected a mask, a boolean tensor or a function")
+
+
+def frozen(function: Callable[..., Any]) -> Mask:
+    """A user's mask function that is traced once, which saves some microseconds a call.
+
+    The caller promises not to rebind what it captures. Captured tensors may still change in place.
+    """
+    return Mask(lambda s: s.run(function))
+
+
+def _sized(name: str, tensor: Tensor, *axes: str) -> Callable[[Shape], None]:
+    """A check that `tensor` has these axes of the call. A batch of one is shared by all rows."""
+
+    def check(shape: Shape) -> None:
+        expected = tuple([getattr(shape, axis) for axis in axes])
+        for axis, size, full in zip(axes, tensor.shape, expected, strict=True):
+            if size != full and not (axis == "batch" and size == 1):
+                raise ValueError(
+                    f"{name} has shape {tuple(tensor.shape)}, expected ({', '.join(axes)}) = {expected}"
+                )
+
+    return check
+
+
+def _per_row(name: str, values: Any) -> tuple[Callable[[Site], Any], Callable[[Shape], None]]:
+    """A reader and a check for one integer a batch row."""
+    tensor = integers(name, values, dims=(1,))
+    return (lambda s: tensor[s.b if tensor.shape[0] != 1 else s.b * 0]), _sized(name, tensor, "batch")
+
+
+def _per_token(name: str, tensor: Tensor, axis: str) -> tuple[Callable[..., Any], Callable[[Shape], None]]:
+    """A reader and a check for a tensor of shape (length,) or (batch, length)."""
+    if tensor.dim() == 1:
+        return (lambda s, i: tensor[i]), _sized(name, tensor, axis)
+    if tensor.dim() == 2:
+        return (lambda s, i: tensor[s.b if tensor.shape[0] != 1 else 0, i]), _sized(
+            name, tensor, "batch", axis
+        )
+    raise ValueError(f"{name} has shape {tuple(tensor.shape)}, expected (length,) or (batch, length)")
+
+
+def _queries_among_keys(name: str) -> Callable[[Shape], None]:
+    def check(shape: Shape) -> None:
+        if shape.queries > shape.keys:
+            raise ValueError(
+                f"{name} finds queries among the keys, but got {shape.queries} queries and {shape.keys} keys"
+            )
+
+    return check
+
+
+_CAUSAL = Mask(lambda s: s.k <= s.position)
+
+
+def causal() -> Mask:
+    """A query sees the keys up to its own position."""
+    return _CAUSAL
+
+
+def window(n: int) -> Mask:
+    """A query sees keys with `|i - j| < n`: `causal() & window(n)` leaves n keys, its own included."""
+    n = min(positive("window's n", n), _LONGEST)
+    return Mask(lambda s: abs(s.position - s.k) < n)
+
+
+def dilated(n: int, dilation: int) -> Mask:
+    """A window with gaps: a query sees its own position and n - 1 on each side, `dilation` apart."""
+    step = positive("dilation", dilation)
+    return window(positive("dilated's n", n) * step) & Mask(lambda s: s.position % step == s.k % step)
+
+
+def padding(lengths: Tensor | Sequence[int]) -> Mask:
+    """Hides padded keys. Give each row's number of real keys, which come first, or for padding anywhere
+    a boolean (batch, keys) tensor that is True at real keys."""
+    if isinstance(lengths, Tensor) and lengths.dtype == torch.bool:
+        real, check = _per_token("padding's mask", lengths, "keys")
+        return Mask(lambda s: real(s, s.k), [check])
+    length, check = _per_row("padding's lengths", lengths)
+    return Mask(lambda s: s.k < length(s), [check])
+
+
+def prefix(n: int | Tensor | Sequence[int]) -> Mask:
+    """A prefix language model: all see the first n keys (one n, or one a row), and the rest is causal."""
+    if isinstance(n, int):
+        size = positive("prefix's n", n, least=0)
+        return causal() | Mask(lambda s: s.k < size)
+    length, check = _per_row("prefix's n", n)
+    return causal() | Mask(lambda s: s.k < length(s), [check])
+
+
+def documents(
+    ids: Tensor | Sequence[int] | None = None,
+    *,
+    cu_seqlens: Tensor | Sequence[int] | None = None,
+    query_ids: Tensor | Sequence[int] | None = None,
+) -> Mask:
+    """Packed sequences: a query sees the keys of its own document.
+
+    Give `ids`, one a key, of shape (keys,) or (batch, keys), or the cumulative lengths `cu_seqlens`,
+    such as [0, 3, 8]; tokens past the last form one more document. A query takes the id of the key at
+    its position, or for cross-attention that in `query_ids`.
+    """
+    if (ids is None) == (cu_seqlens is None):
+        raise TypeError("documents takes either ids or cu_seqlens")
+    if ids is not None:
+        of_key, check = _per_token("documents' ids", integers("documents' ids", ids, dims=(1, 2)), "keys")
+        checks = [check]
+    else:
+        of_key, checks = _document_from_lengths(integers("cu_seqlens", cu_seqlens, dims=(1,)))
+    if query_ids is None:
+        checks.append(_queries_among_keys("documents without query_ids"))
+        return Mask(lambda s: of_key(s, s.position) == of_key(s, s.k), checks, fixed=ids is not None)
+    of_query, check = _per_token("query_ids", integers("query_ids", query_ids, dims=(1, 2)), "queries")
+    return Mask(lambda s: of_query(s, s.row) == of_key(s, s.k), [*checks, check], fixed=ids is not None)
+
+
+def _document_from_lengths(ends: Tensor) -> tuple[Callable[..., Any], list[Callable[[Shape], None]]]:
+    def of_key(s: Site, i: Any) -> Any:
+        count = int(ends[-1]) + 1 if s.shape is None else s.shape.keys
+        ids = torch.bucketize(torch.arange(count, device=ends.device), ends[1:].contiguous(), right=True)
+        return ids[i.clamp(max=count - 1) if s.shape is None else i]
+
+    def check(shape: Shape) -> None:
+        if not ends.is_cpu or torch.compiler.is_compiling():  # Reading them would stall the device.
+            return
+        values = ends.tolist()
+        if values[:1] != [0] or values != sorted(values) or values[-1] > shape.keys:
+            raise ValueError(f"cu_seqlens is {ends}, expected it to rise from 0 to at most {shape.keys} keys")
+
+    return of_key, [check]
+
+
+def global_tokens(tokens: int | Tensor) -> Mask:
+    """Tokens that see, and are seen by, all: the first `tokens`, or those marked in a boolean tensor of
+    shape (keys,) or (batch, keys). Longformer is `window(n) | global_tokens(tokens)`."""
+    if not isinstance(tokens, Tensor):
+        n = positive("global_tokens' count", tokens, least=0)
+        return Mask(lambda s: ((s.position >= 0) & (s.position < n)) | (s.k < n))
+    if tokens.dtype != torch.bool:
+        raise TypeError(f"global_tokens got a tensor of {tokens.dtype}, expected torch.bool or a count")
+    marked, check = _per_token("global_tokens' tensor", tokens, "keys")
+    return Mask(
+        lambda s: marked(s, s.position) | marked(s, s.k), [check, _queries_among_keys("global_tokens")]
+    )
+
+
+def blocks(layout: Tensor, size: int) -> Mask:
+    """Block-sparse attention, as in BigBird. `layout[i, j]` says whether the i-th block of `size` positions
+    sees the j-th; a third, leading dimension gives each head its own layout."""
+    size = positive("blocks' size", size)
+    if not isinstance(layout, Tensor) or layout.dtype != torch.bool or layout.dim() not in (2, 3):
+        raise TypeError("blocks' layout must be a boolean tensor of shape ([heads,] blocks, blocks)")
+
+    def check(shape: Shape) -> None:
+        count = -(-shape.keys // size)
+        if min(layout.shape[-2:]) < count or (layout.dim() == 3 and layout.shape[0] != shape.heads):
+            raise ValueError(
+                f"blocks' layout has shape {tuple(layout.shape)}, expected ([{shape.heads},] {count}, {count}) "
+                f"for {shape.keys} keys in blocks of {size}"
+            )
+
+    def at(s: Site) -> Any:
+        i, j = s.position // size, s.k // size
+        return layout[i, j] if layout.dim() == 2 else layout[s.h, i, j]
+
+    return Mask(at, [check, _queries_among_keys("blocks")])
+
+
+def neighborhood(grid: tuple[int, int], size: int | tuple[int, int]) -> Mask:
+    """Neighbourhood attention on a row-major (height, width) grid: a query sees the `size` x `size` tokens
+    around it. At the borders the square slides inwards, so all queries see equally many."""
+    sizes = (size, size) if isinstance(size, int) else size
+    if len(grid) != 2 or len(sizes) != 2:
+        raise ValueError(f"neighborhood got grid {grid} and size {size}, expected (height, width) for each")
+    height, width = (positive("neighborhood's grid", n) for n in grid)
+    tall, wide = (positive("neighborhood's size", n) for n in sizes)
+    if tall > height or wide > width:
+        raise ValueError(f"neighborhood's size is {size}, expected it to fit in the grid {grid}")
+
+    def near(centre: Any, other: Any, span: int, extent: int) -> Any:
+        start = (centre - span // 2).clamp(0, extent - span)
+        return (other >= start) & (other < start + span)
+
+    def at(s: Site) -> Any:
+        rows = near(s.position // width, s.k // width, tall, height)
+        return rows & near(s.position % width, s.k % width, wide, width)
+
+    def check(shape: Shape) -> None:
+        if shape.keys != height * width:
+            raise ValueError(f"neighborhood's grid {grid} does not hold the call's {shape.keys} keys")
+
+    return Mask(at, [check])

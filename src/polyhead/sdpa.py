@@ -1,0 +1,72 @@
+"""A drop-in for `torch.nn.functional.scaled_dot_product_attention`."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from polyhead import masks
+from polyhead.functional import attention
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """PyTorch's function, with its signature and meaning: `is_causal` lines up the first query and key,
+    tensors have any number of leading dimensions, and grouped heads need `enable_gqa`."""
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(x, Tensor) or x.dim() < 2:
+            raise TypeError(f"{name} must be a tensor of shape (..., length, dim)")
+    if attn_mask is not None and not isinstance(attn_mask, Tensor):
+        raise TypeError(f"attn_mask is a {type(attn_mask).__name__}, expected a boolean or float tensor")
+
+    leading = None
+    if not (query.dim() == key.dim() == value.dim() == 4 and key.shape[1] == value.shape[1]) or not (
+        enable_gqa or query.shape[1] == key.shape[1]
+    ):
+        leading, query, key, value, attn_mask = _as_four_dimensions(query, key, value, attn_mask, enable_gqa)
+
+    mask: masks.Mask | None = masks.causal() if is_causal else None
+    bias = attn_mask
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        mask, bias = masks.as_mask(attn_mask) if mask is None else mask & attn_mask, None
+    offset = 0 if is_causal else None
+    out = attention(query, key, value, mask=mask, bias=bias, scale=scale, dropout=dropout_p, q_offset=offset)
+    return out if leading is None else out.view(*leading, *out.shape[2:])
+
+
+def _as_four_dimensions(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grouped: bool
+) -> tuple[torch.Size, Tensor, Tensor, Tensor, Tensor | None]:
+    """The output's leading dimensions, and the tensors with all but the last of those folded into one."""
+    shapes = [x.shape[:-2] for x in (query, key, value)]
+    try:
+        leading = torch.broadcast_shapes(
+            shapes[0], *((*s[:-1], 1) if grouped and s else s for s in shapes[1:])
+        )
+    except RuntimeError:
+        raise ValueError(
+            f"query, key and value have leading dimensions {[tuple(s) for s in shapes]}, expected them to "
+            "broadcast; pass enable_gqa=True for fewer key and value heads"
+        ) from None
+    batch, heads = leading[:-1], leading[-1] if leading else 1
+
+    def fold(x: Tensor) -> Tensor:
+        x = x.view((1,) * (3 - x.dim()) + x.shape) if x.dim() < 3 else x
+        if math.prod(x.shape[:-3]) == 1:
+            return x.reshape(1, *x.shape[-3:])
+        return x.expand(*batch, *x.shape[-3:]).reshape(math.prod(batch), *x.shape[-3:])
+
+    query, key, value = fold(query).expand(-1, heads, -1, -1), fold(key), fold(value)
+    if key.shape[1] != value.shape[1] and 1 not in (key.shape[1], value.shape[1]):
+        common = math.lcm(key.shape[1], value.shape[1])  # PyTorch lets them be grouped differently.
+        key, value = (x.repeat_interleave(common // x.shape[1], dim=1) for x in (key, value))
+    return leading, query, key, value, None if mask is None else fold(mask)

@@ -1,0 +1,85 @@
+"""Turns a call's mask, score function, bias and dropout into one program."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from polyhead import dropout, validate
+from polyhead.graph.expr import Tape
+from polyhead.graph.indexing import TupleIndexing
+from polyhead.graph.program import Program
+from polyhead.masks import Mask, MaskLike, as_mask
+from polyhead.scores import Score, ScoreLike, as_score
+from polyhead.site import Shape, Site
+
+_PLAIN = Tape().text(None, None, None)
+
+
+def trace(
+    q: Tensor,
+    shape: Shape,
+    mask: "MaskLike | None",
+    bias: Tensor | None,
+    score_mod: "ScoreLike | None",
+    scale: float | None,
+    dropout_p: float,
+    q_offset: Any,
+) -> Program:
+    """Check these arguments and trace them. Functions are traced anew, so nothing they capture goes stale."""
+    scale = max(q.shape[3], 1) ** -0.5 if scale is None else validate.scale(scale)
+    probability = 0.0 if dropout_p == 0.0 else validate.dropout(dropout_p)
+    offset = None if q_offset is None else validate.q_offset(q_offset, shape)
+    only_mask = bias is None and score_mod is None and not probability and scale > 0
+    if mask is None and only_mask:
+        return Program(_PLAIN, (), (), (), scale, 1.0)
+
+    rule = None if mask is None else as_mask(mask)
+    score = None if score_mod is None else as_score(score_mod)
+    for check in (() if rule is None else rule.checks) + (() if score is None else score.checks):
+        check(shape)
+    if bias is not None:
+        validate.bias(bias, shape, q.device)
+
+    if torch.compiler.is_dynamo_compiling():
+        with TupleIndexing():
+            text, tape = _record(q, shape, rule, score, bias, scale, probability, offset)
+    elif rule is None or not (only_mask and rule.fixed) or isinstance(offset, Tensor):
+        text, tape = _record(q, shape, rule, score, bias, scale, probability, offset)
+    else:
+        if rule.traced is None:
+            rule.traced = _record(q, shape, rule, None, None, scale, 0.0, offset)
+        text, tape = rule.traced
+    offsets = [offset, offset] if isinstance(offset, (int, torch.SymInt)) else [0, shape.keys - shape.queries]
+    tensors = [x if x.device == q.device else x.to(q.device) for x in tape.tensors]
+    keep_scale = 1 / (1 - probability) if probability < 1 else 0.0
+    return Program(text, tensors, offsets + tape.integers[2:], tape.reals, scale, keep_scale, tape.functions)
+
+
+def _record(
+    q: Tensor,
+    shape: Shape,
+    mask: Mask | None,
+    score_mod: Score | None,
+    bias: Tensor | None,
+    scale: float,
+    probability: float,
+    offset: int | Tensor | None,
+) -> tuple[str, Tape]:
+    tape = Tape(q.device)
+    b, h, row, k = tape.input("b"), tape.input("h"), tape.input("q"), tape.input("k")
+    for_users, for_builtins = tape.number(0, torch.int64), tape.number(0, torch.int64)  # Set by each call.
+    if isinstance(offset, Tensor):
+        for_users = for_builtins = tape.lift(offset) if offset.numel() == 1 else tape.load(offset, [b])
+    site = Site(b, h, row, row + for_users, row + for_builtins, k, shape)
+
+    seen = None if mask is None else tape.lift(mask.at(site))
+    score = None
+    if score_mod is not None or bias is not None or scale <= 0:  # With no score, kernels assume scale > 0.
+        score = tape.input("score", torch.float64 if q.dtype == torch.float64 else torch.float32)
+        dtype = score.dtype
+        if score_mod is not None:
+            score = tape.lift(score_mod.at(score, site), dtype)
+        if bias is not None:
+            score = score + site.read(bias.to(dtype) if bias.dtype == torch.float64 else bias)
+    return tape.text(seen, score, dropout.keep(site, probability) if probability else None), tape
