@@ -22,3 +22,5 @@ test: lint
 
 bench: setup
 	$(BIN)/polyhead bench
+
+-include demo.mk gpu.mk
