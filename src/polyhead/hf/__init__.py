@@ -1,0 +1,24 @@
+"""Runs transformers' models on polyhead: call `register()`, then pass `attn_implementation="polyhead"`."""
+
+try:
+    from transformers import AttentionInterface, AttentionMaskInterface
+except ModuleNotFoundError as error:
+    if error.name != "transformers":
+        raise
+    raise ModuleNotFoundError(
+        'the transformers extra is missing: run `pip install ".[transformers]"` in a clone of polyhead',
+        name=error.name,
+    ) from None
+
+from polyhead.hf.attend import attend
+from polyhead.hf.build_mask import build_mask
+
+__all__ = ["NAME", "register"]
+
+NAME = "polyhead"
+
+
+def register() -> None:
+    """Make `attn_implementation="polyhead"` valid. No model is patched, and a second call changes nothing."""
+    AttentionInterface.register(NAME, attend)
+    AttentionMaskInterface.register(NAME, build_mask)  # Without it, transformers drops the padding.

@@ -1,0 +1,124 @@
+"""The function in transformers' attention registry. Every attention layer calls it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from polyhead import attention, masks, scores
+from polyhead.hf.lazy_mask import LazyMask
+
+# Models hand all their keyword arguments down, `labels` and `use_cache` too, so unknown ones must pass.
+# These are the ones that would change the result.
+_REFUSED = {
+    "output_attentions": "the attention weights, which a fused kernel never stores",
+    "head_mask": "a mask over heads",
+    "indices": "a sparse choice of keys",
+    "block_indices": "a sparse choice of key blocks",
+    "sinks": "a sink for each query",
+    "read_index": "a paged cache",
+    "block_table": "a paged cache",
+}
+
+
+def attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    position_bias: Tensor | None = None,
+    softcap: float | None = None,
+    sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Attention of (batch, heads, length, dim) tensors, returned as (batch, queries, heads, dim).
+
+    A mask already holds the layer's causality and window, so `is_causal` and `sliding_window` decide only
+    where there is none.
+    """
+    for name in others:
+        if name in _REFUSED and others[name] is not None and others[name] is not False:
+            raise NotImplementedError(
+                f"{type(module).__name__} passes `{name}`, {_REFUSED[name]}; polyhead does not support it: "
+                'use attn_implementation="eager"'
+            )
+    sizes = query.shape[0], query.shape[2], key.shape[2]
+    mask: Any = None
+    bias, q_offset = position_bias, None
+    if isinstance(attention_mask, LazyMask):
+        structure = attention_mask.structure
+        if structure.built is None and structure.sizes == sizes:
+            mask, q_offset = structure.rule, structure.q_offset
+        else:
+            mask, bias = _from_tensor(structure.dense(), bias)
+    elif attention_mask is not None:
+        mask, bias = _from_tensor(attention_mask, bias)
+    else:
+        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+        mask = _from_flags(causal, sliding_window, *sizes[1:])
+    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+        mask = _both(_packing(cu_seq_lens_q, cu_seq_lens_k, *sizes), mask)
+    out = attention(
+        query,
+        key,
+        value,
+        mask=mask,
+        bias=bias,
+        score_mod=None if softcap is None else scores.softcap(softcap),
+        scale=scaling,
+        dropout=dropout if module.training else 0.0,
+        sinks=s_aux,
+        q_offset=q_offset,
+    )
+    return out.transpose(1, 2).contiguous(), None
+
+
+def _both(mask: masks.Mask, other: "masks.MaskLike | None") -> masks.Mask:
+    return mask if other is None else mask & other
+
+
+def _from_tensor(tensor: Tensor, bias: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """The `mask` and `bias` for a dense mask, boolean or additive."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"attention_mask is a {type(tensor).__name__}, expected a tensor")
+    if tensor.dtype == torch.bool:
+        return tensor, bias
+    if not tensor.is_floating_point():
+        raise TypeError(f"attention_mask has dtype {tensor.dtype}, expected a boolean or additive float mask")
+    return None, tensor if bias is None else bias + tensor
+
+
+def _from_flags(causal: bool, window: int | None, queries: int, keys: int) -> masks.Mask | None:
+    mask = masks.causal() if causal and queries > 1 else None
+    if mask is not None and queries != keys:
+        raise ValueError(
+            f"a causal layer got {queries} queries, {keys} keys and no attention_mask, expected a mask: "
+            "without one the queries' positions among the keys are unknown"
+        )
+    return mask if window is None else _both(masks.window(window), mask)
+
+
+def _packing(
+    of_queries: Tensor | None, of_keys: Tensor | None, batch: int, queries: int, keys: int
+) -> masks.Mask:
+    """Documents from cumulative lengths, which count through the rows of the batch one after another."""
+    if of_queries is None or of_keys is None or queries != keys:
+        raise ValueError(
+            "packing needs both cu_seq_lens_q and cu_seq_lens_k, and as many queries as keys; "
+            f"got {of_queries}, {of_keys}, {queries} queries and {keys} keys"
+        )
+    tokens = batch * keys
+    if not torch.compiler.is_compiling() and not (torch.equal(of_queries, of_keys) and of_keys[-1] == tokens):
+        raise ValueError(
+            f"cu_seq_lens_q is {of_queries} and cu_seq_lens_k is {of_keys}, expected them to be equal and to "
+            f"end at the batch's {tokens} tokens"
+        )
+    ids = torch.bucketize(torch.arange(tokens, device=of_keys.device), of_keys, right=True)
+    return masks.documents(ids.view(batch, keys))
