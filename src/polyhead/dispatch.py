@@ -39,7 +39,7 @@ class Backend(Protocol):
     def backward(
         self,
         grad_out: Tensor,
-        grad_lse: Tensor,
+        grad_lse: Tensor | None,
         q: Tensor,
         k: Tensor,
         v: Tensor,
@@ -48,7 +48,8 @@ class Backend(Protocol):
         program: Program,
         slots: tuple[int, ...],
     ) -> list[Tensor]:
-        """The gradients of q, k, v and the tensors in `slots`: contiguous, each in its tensor's dtype."""
+        """The gradients of q, k and v, each laid out as `new_output(x, x)`, then the contiguous ones of the
+        tensors in `slots`, each in its tensor's dtype. `grad_lse` is None if the log-sum-exp went unused."""
 
 
 # The back end for each type of device.

@@ -13,7 +13,7 @@ _PROGRAM = "str text, Tensor[] tensors, SymInt[] integers, float[] reals, float 
 _library = torch.library.Library("polyhead", "DEF")
 _library.define(f"attention(Tensor q, Tensor k, Tensor v, {_PROGRAM}) -> (Tensor, Tensor, Tensor)")
 _library.define(
-    "attention_backward(Tensor grad_out, Tensor grad_lse, Tensor q, Tensor k, Tensor v, Tensor out, "
+    "attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor q, Tensor k, Tensor v, Tensor out, "
     f"Tensor stats, {_PROGRAM}, int[] slots) -> Tensor[]"
 )
 attention = torch.ops.polyhead.attention.default
@@ -47,17 +47,20 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, *fields: Any) -> tuple[Tensor, Ten
     return out, lse, stats
 
 
-def _backward(grad_out: Tensor, grad_lse: Tensor, *rest: Any) -> list[Tensor]:
+def _backward(grad_out: Tensor, grad_lse: Tensor | None, *rest: Any) -> list[Tensor]:
     q, k, v, out, stats, *fields, slots = rest
     grad_out, q, k, v, out = (dense_rows(x) for x in (grad_out, q, k, v, out))
+    grad_lse = None if grad_lse is None else grad_lse.contiguous()
     return dispatch.backend(q).backward(
-        grad_out, grad_lse.contiguous(), q, k, v, out, stats.contiguous(), Program(*fields), tuple(slots)
+        grad_out, grad_lse, q, k, v, out, stats.contiguous(), Program(*fields), tuple(slots)
     )
 
 
-def _new_gradients(grad_out: Tensor, grad_lse: Tensor, *rest: Any) -> list[Tensor]:
+def _new_gradients(grad_out: Tensor, grad_lse: Tensor | None, *rest: Any) -> list[Tensor]:
     q, k, v, _, _, _, tensors, *_, slots = rest
-    return [x.new_empty(x.shape) for x in (q, k, v, *(tensors[slot] for slot in slots))]
+    return [new_output(x, x) for x in map(dense_rows, (q, k, v))] + [
+        tensors[slot].new_empty(tensors[slot].shape) for slot in slots
+    ]
 
 
 def _sample_by_sample(operator: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:

@@ -14,6 +14,7 @@ from polyhead.scores import Score, ScoreLike, as_score
 from polyhead.site import Shape, Site
 
 _PLAIN = Tape().text(None, None, None)
+_SCALES = (2.0**-100, 2.0**100)  # Kernels fold these into their exponential. Any other needs a score.
 
 
 def trace(
@@ -30,7 +31,7 @@ def trace(
     scale = max(q.shape[3], 1) ** -0.5 if scale is None else validate.scale(scale)
     probability = 0.0 if dropout_p == 0.0 else validate.dropout(dropout_p)
     offset = None if q_offset is None else validate.q_offset(q_offset, shape)
-    only_mask = bias is None and score_mod is None and not probability and scale > 0
+    only_mask = bias is None and score_mod is None and not probability and _SCALES[0] < scale < _SCALES[1]
     if mask is None and only_mask:
         return Program(_PLAIN, (), (), (), scale, 1.0)
 
@@ -47,8 +48,8 @@ def trace(
     elif rule is None or not (only_mask and rule.fixed) or isinstance(offset, Tensor):
         text, tape = _record(q, shape, rule, score, bias, scale, probability, offset)
     else:
-        if rule.traced is None:
-            rule.traced = _record(q, shape, rule, None, None, scale, 0.0, offset)
+        if rule.traced is None:  # With an offset, so that the one trace serves calls with and without.
+            rule.traced = _record(q, shape, rule, None, None, scale, 0.0, 0)
         text, tape = rule.traced
     offsets = [offset, offset] if isinstance(offset, (int, torch.SymInt)) else [0, shape.keys - shape.queries]
     tensors = [x if x.device == q.device else x.to(q.device) for x in tape.tensors]
@@ -71,11 +72,11 @@ def _record(
     for_users, for_builtins = tape.number(0, torch.int64), tape.number(0, torch.int64)  # Set by each call.
     if isinstance(offset, Tensor):
         for_users = for_builtins = tape.lift(offset) if offset.numel() == 1 else tape.load(offset, [b])
-    site = Site(b, h, row, row + for_users, row + for_builtins, k, shape)
+    site = Site(b, h, row, row if offset is None else row + for_users, row + for_builtins, k, shape)
 
     seen = None if mask is None else tape.lift(mask.at(site))
     score = None
-    if score_mod is not None or bias is not None or scale <= 0:  # With no score, kernels assume scale > 0.
+    if score_mod is not None or bias is not None or not _SCALES[0] < scale < _SCALES[1]:
         score = tape.input("score", torch.float64 if q.dtype == torch.float64 else torch.float32)
         dtype = score.dtype
         if score_mod is not None:

@@ -1,0 +1,255 @@
+"""The backward kernel: five matrix products a tile, on the forward kernel's walk.
+
+A job owns the gradient of its queries. The jobs of a K/V head add to its gradients block by block, each
+after the one before it, so all threads work even on one head and every sum has a fixed order.
+"""
+
+import operator
+from typing import Any
+
+from polyhead.cpu import kernel, lanes, maths
+from polyhead.cpu.arguments import BACKWARD, BLOCK, CHUNK, PITCH
+from polyhead.cpu.code import Code
+from polyhead.cpu.gemm import gemm
+from polyhead.cpu.kernel import Worker
+from polyhead.cpu.layouts import across_keys, over_keys
+from polyhead.cpu.operands import Across, Along, Format, Matrix
+from polyhead.cpu.tiles import Block, Job, Tile
+from polyhead.cpu.values import F32, F64, Pointer, Value
+
+_DONE = 2**62  # A job's progress is the first key that it or any job before it may still add to.
+
+
+def build(code: Code, dtype: str, dim: int, v_dim: int) -> None:
+    kernel.define(code, BACKWARD, lambda worker: _backward(worker, dtype, dim, v_dim))
+
+
+def _backward(worker: Worker, dtype: str, dim: int, v_dim: int) -> None:
+    code, form = worker.code, Format(worker.code, dtype)
+    job = Job(worker, form, "backward")
+    rows, sums = _Rows(job, dim, v_dim), _KeyGradients(job, dim, v_dim)
+    keys, values = Across(worker, form, BLOCK, dim), Across(worker, form, BLOCK, v_dim)
+    keys_along = Along(worker, form, BLOCK, dim)
+    products, modified, grads = job.scores(), job.scores(), job.scores()
+    weights = code.select(worker.score != 0, modified.data.address, products.data.address).pointer(F32)
+    own_tables = worker.tables.pointer(F64) + (worker.thread + 1) * worker.table_size
+
+    with worker.each_job() as index:
+        job.start(index)
+        rows.stage()
+        sums.start(index)
+        with code.when((worker.follows > 0) & (index >= worker.follows)):
+            worker.wait(index - worker.follows, _DONE)  # It adds to the same rows of a bias' gradient.
+
+        with job.each_block(0, worker.keys) as block:
+            sums.reach(index, block.key)
+
+            def stage(key: Value, new: Value) -> None:
+                keys.stage(key, block.source("k"))
+                keys_along.stage(key, block.source("k"))
+                values.stage(key, block.source("v"))
+                with code.when(new):
+                    sums.clear(key)
+
+            with block.each_tile() as tile:
+                tile.stage(stage)
+                across_keys(tile, rows.q, keys, products)
+                across_keys(tile, rows.grad_out, values, grads)
+                tile.modify_and_mask(products, weights)
+                with code.when(worker.keep != 0):
+                    tile.draw_dropout()
+                    tile.drop(grads.data)
+                rows.through_softmax(tile, weights, grads)
+                with code.when(worker.keep != 0):
+                    tile.drop(weights)
+                with code.when(worker.score != 0):
+                    tile.routine("gradient", job.bits, products.data, grads.data, own_tables.address)
+
+                by_row = _pair_rows(tile, weights, grads) if form.pairs else (weights, grads.data)
+                _over_rows(tile, by_row[0], rows.grad_out_along, sums.v)
+                _over_rows(tile, by_row[1], rows.q_along, sums.k)
+                over_keys(tile, grads, keys_along, lambda r, c, x: rows.grad_q.add(tile.first + r, c, x))
+            sums.add(index, block)
+
+        rows.write()
+        sums.finish(index)
+        with code.when(worker.table_size > 0):
+            with code.when(index > 0):
+                worker.wait(index - 1, _DONE)
+            with code.loop(0, worker.table_size) as at:
+                tables = worker.tables.pointer(F64)
+                tables[at], own_tables[at] = tables[at] + own_tables[at], 0.0
+        (worker.progress + index).release(_DONE)
+
+
+def _over_rows(tile: Tile, by_row: Pointer, rows: Along, out: Matrix) -> None:
+    """Adds to each key's gradient the tile's rows, summed with that key's column of `by_row`."""
+    per_word = rows.form.per_word
+    first, depth = tile.first // per_word, (tile.rows + (per_word - 1)) // per_word
+
+    def left(key: Any, t: Value) -> Value:
+        return by_row[t * (PITCH * per_word) + key]
+
+    def right(t: Value, column: Any, count: int) -> list[Value]:
+        return rows(first + t, column, count)
+
+    gemm(
+        tile.code,
+        rows.form.dot,
+        tile.keys,
+        (0, rows.columns),
+        (0, depth),
+        left,
+        right,
+        out.add,
+        row_steps=(4, 2),
+    )
+
+
+def _pair_rows(tile: Tile, weights: Pointer, grads: Matrix) -> tuple[Pointer, Pointer]:
+    """Rounds both tiles to bfloat16. Gives each with two rows to a word, and leaves two keys to a word in `grads`."""
+    code, width = tile.code, tile.code.lanes
+    with code.when(tile.rows % 2 == 1), code.loop(*tile.keys, width) as key:
+        for data in (weights, grads.data):
+            data[tile.rows * PITCH + key] = code.floats(0.0)
+    with code.loop(0, tile.rows, 2) as row, code.loop(*tile.keys, width) as key:
+        at = row * PITCH + key
+        both = [
+            lanes.narrow_two(data.load(at, width), data.load(at + PITCH, width))
+            for data in (weights, grads.data)
+        ]
+        for r, rounded in enumerate(both):
+            weights[at + r * PITCH] = rounded.shuffle(lanes.zip_order(width, 0, width)).view(F32)
+            grads.row(row + r).view(rounded.element)[key] = both[1].shuffle(range(r * width, (r + 1) * width))
+    return weights, weights + PITCH
+
+
+class _Rows:
+    """A job's queries and output gradients in both forms, their softmax statistics and their gradient."""
+
+    def __init__(self, job: Job, dim: int, v_dim: int) -> None:
+        self.job, self.code, self.dim, self.v_dim = job, job.code, dim, v_dim
+        worker, form, most = job.worker, job.form, job.most_rows
+        self.q, self.grad_out = (Matrix(worker, most, form.words(size)) for size in (dim, v_dim))
+        self.q_along, self.grad_out_along = (Along(worker, form, most, size) for size in (dim, v_dim))
+        self.grad_q = Matrix(worker, most, dim)
+        self._shifts, self._inverses, self._means = (worker.scratch(F32, most) for _ in range(3))
+
+    def _source(self, name: str, row: Value) -> Pointer:
+        """Rows that saw no key read as zeros, whatever they hold, and so does the one past the last."""
+        job, code = self.job, self.code
+        real = code.min(row, job.rows - 1)
+        used = (row < job.rows) & (self._inverses[real] != 0.0)
+        return code.select(used, job.row(name, real).address, job.zeros.address).pointer(job.form.stored)
+
+    def stage(self) -> None:
+        job, code, form, worker = self.job, self.code, self.job.form, self.job.worker
+        with code.loop(0, job.rows) as row:
+            stats = worker.stats.pointer(F32) + job.row_number(row) * 2
+            self._shifts[row], self._inverses[row] = stats[0], stats[1]
+            grad_out, out = self._source("grad_out", row), job.row("out", row)
+            self.q.stage(form, row, self._source("q", row), self.dim)
+            self.grad_out.stage(form, row, grad_out, self.v_dim)
+            self.grad_q.clear(row)
+            # The mean of the weights' gradients under the weights is grad_out . out.
+            mean = code.floats(0.0)
+            for d in range(0, self.v_dim, code.lanes):
+                mean = code.fma(*(form.load_floats(x, d, self.v_dim - d) for x in (grad_out, out)), mean)
+            of_lse = code.select(
+                worker.grad_lse != 0, worker.grad_lse + job.row_number(row) * 4, job.zeros.address
+            )
+            mean = lanes.fold(mean, operator.add) - of_lse.pointer(F32)[0]
+            self._means[row] = code.select(stats[1] == 0.0, 0.0, mean)
+        self.q_along.stage(0, lambda row: self._source("q", row), job.rows)
+        self.grad_out_along.stage(0, lambda row: self._source("grad_out", row), job.rows)
+
+    def through_softmax(self, tile: Tile, scores: Pointer, grads: Matrix) -> None:
+        """Overwrites scores with weights, and the weights' gradients with those of the scores."""
+        code, job, keep_scale = self.code, self.job, self.job.worker.keep_scale
+        with code.loop(0, tile.rows) as row:
+            shift, inverse, mean = (
+                x[tile.first + row].splat(code.lanes) for x in (self._shifts, self._inverses, self._means)
+            )
+            with code.loop(*tile.columns) as column:
+                at = scores + (row * PITCH + column * code.lanes)
+                weight = (
+                    maths.softmax_exp2((at.load(0, code.lanes) - shift) * job.to_exp2, job.form.degree)
+                    * inverse
+                )
+                at[0] = weight
+                grads.set(row, column, weight * code.fma(grads.get(row, column), keep_scale, -mean))
+            with code.when(tile.first + row < BLOCK):
+                tile.block.prefetch("k", BLOCK + tile.first + row, self.dim)
+                tile.block.prefetch("v", BLOCK + tile.first + row, self.v_dim)
+
+    def write(self) -> None:
+        job, code = self.job, self.code
+        with code.loop(0, job.rows) as row:
+            out, blind = job.row("grad_q", row), self._inverses[row] == 0.0
+            scale = job.worker.scale
+            job.form.store_floats(
+                out,
+                self.dim,
+                lambda d: code.select(blind, 0.0, self.grad_q.get(row, d // code.lanes) * scale),
+            )
+
+
+class _KeyGradients:
+    """The gradients of K and V: a job's part for one block, and the float32 sums of a whole head.
+
+    Heads take turns in a ring of `slots` such sums. A head's first job clears them and its last one writes
+    them out.
+    """
+
+    def __init__(self, job: Job, dim: int, v_dim: int) -> None:
+        self.job, self.code, self.worker, self.sizes = job, job.code, job.worker, (dim, v_dim)
+        self.k, self.v = (Matrix(job.worker, BLOCK, size) for size in self.sizes)
+        self._pitch = self.k.pitch + self.v.pitch
+
+    def _sums(self, key: Any) -> tuple[Pointer, Pointer]:
+        row = self._head_sums + key * self._pitch
+        return row, row + self.k.pitch
+
+    def start(self, index: Value) -> None:
+        job, code, worker = self.job, self.code, self.worker
+        self._head_sums = worker.sums.pointer(F32) + job.head % worker.slots * worker.keys * self._pitch
+        with code.when(job.turn == 0):
+            with code.when(job.head >= worker.slots):
+                worker.wait(index - (worker.slots - 1) * job.per_head - 1, _DONE)
+            with code.loop(0, worker.keys * self._pitch, code.lanes) as at:
+                self._head_sums[at] = code.floats(0.0)
+
+    def clear(self, first: Value) -> None:
+        with self.code.loop(first, first + CHUNK) as key:
+            self.k.clear(key)
+            self.v.clear(key)
+
+    def reach(self, index: Value, key: Value) -> None:
+        """Lets the next job add to the keys before `key`, as far as the jobs before this one do."""
+        code, progress = self.code, self.worker.progress
+        before = code.choose(self.job.turn > 0, (progress + (index - 1)).acquire, lambda: key)
+        (progress + index).release(code.min(before, key))
+
+    def add(self, index: Value, block: Block) -> None:
+        code = self.code
+        with code.when(self.job.turn > 0):
+            self.worker.wait(index - 1, block.key + BLOCK)
+        with code.loop(0, block.count) as key, code.when(block.was_staged(key // CHUNK)):
+            for part, sums in zip((self.k, self.v), self._sums(block.key + key), strict=True):
+                for column in range(part.registers):
+                    at = column * code.lanes
+                    sums[at] = sums.load(at, code.lanes) + part.get(key, column)
+
+    def finish(self, index: Value) -> None:
+        job, code, worker = self.job, self.code, self.worker
+        self.reach(index, code.value(_DONE - 1))
+        with code.when(job.turn > 0):
+            worker.wait(index - 1, _DONE)
+        with code.when(job.turn == job.per_head - 1), code.loop(0, worker.keys) as key:
+
+            def write(name: str, sums: Pointer, size: int, factor: Value) -> None:
+                row = worker.row(name, job.form.stored, job.b, job.kv_head, key)
+                job.form.store_floats(row, size, lambda d: sums.load(d, code.lanes) * factor)
+
+            write("grad_k", self._sums(key)[0], self.sizes[0], worker.scale)
+            write("grad_v", self._sums(key)[1], self.sizes[1], worker.keep_scale)
