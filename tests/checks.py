@@ -18,6 +18,16 @@ def name_of(value):
 
 
 every_dtype = pytest.mark.parametrize("dtype", FUSED_DTYPES, ids=name_of)
+both_passes = pytest.mark.parametrize("gradients", [False, True], ids=["forward", "backward"])
+# Kernels lay few queries out differently from many, and split long keys between threads.
+both_layouts = pytest.mark.parametrize(
+    "sizes",
+    [
+        pytest.param({"heads": 2, "queries": 71, "keys": 139}, id="prefill"),
+        large({"heads": 4, "kv_heads": 2, "queries": 3, "keys": 1031}, id="decoding"),
+        large({"heads": 4, "kv_heads": 2, "queries": 293, "keys": 563}, id="long"),
+    ],
+)
 
 
 def randn(*shape, like):
@@ -62,6 +72,12 @@ def results(function, tensors, cotangents=None):
         [y for y, _ in live], leaves, [g for _, g in live], allow_unused=True, materialize_grads=True
     )
     return outputs, list(grads)
+
+
+def assert_formula(got, q, k, v, **options):
+    """Holds an output to the formula with these options."""
+    exact = formula(q.double(), k.double(), v.double(), **options)[0]
+    assert_accurate(got, exact, formula(q, k, v, **options)[0])
 
 
 def compare(ours, truth, *tensors, gradients=True):
@@ -111,6 +127,3 @@ def check(q, k, v, *, seen=None, true_score=None, captured=(), kept=None, gradie
         compare(ours(ph.attention_with_lse), truth, *tensors)
     else:
         compare(ours(ph.attention), lambda *args: truth(*args)[0], *tensors, gradients=False)
-
-
-both_passes = pytest.mark.parametrize("gradients", [False, True], ids=["forward", "backward"])

@@ -28,7 +28,10 @@ def formula(q, k, v, *, seen=None, bias=None, score_mod=None, scale=None, sinks=
     weights = scores.softmax(dim=-1).masked_fill(blind, 0)[..., : k.shape[2]]
     if kept is not None:
         weights = weights * kept.to(q.dtype)
-    return weights @ v, scores.logsumexp(dim=-1).masked_fill(blind[..., 0], -math.inf)
+    # Beside a peak as large as finfo.min, the gradient of PyTorch's logsumexp is wrong.
+    peak = scores.detach().amax(dim=-1, keepdim=True) if scores.shape[-1] else 0
+    lse = (scores - peak).logsumexp(dim=-1, keepdim=True) + peak
+    return weights @ v, lse.masked_fill(blind, -math.inf)[..., 0]
 
 
 def grid(batch, heads, queries, keys, q_offset=0, device="cpu"):

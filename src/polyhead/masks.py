@@ -85,7 +85,8 @@ def as_mask(mask: MaskLike) -> Mask:
         )
     if callable(mask):
         return Mask(lambda s: s.run(mask), fixed=False)
-    raise TypeError(f"mask is a {type(mask).__name__}, expected a mask, a boolean tensor or a function")
+    hint = "; pass its `mask_mod`" if hasattr(mask, "mask_mod") else ""
+    raise TypeError(f"mask is a {type(mask).__name__}, expected a mask, a boolean tensor or a function{hint}")
 
 
 def frozen(function: Callable[..., Any]) -> Mask:
@@ -94,6 +95,10 @@ def frozen(function: Callable[..., Any]) -> Mask:
     The caller promises not to rebind what it captures. Captured tensors may still change in place.
     """
     return Mask(lambda s: s.run(function))
+
+
+def _count(name: str, value: Any, least: int = 1) -> int:
+    return min(positive(name, value, least), _LONGEST)
 
 
 def _sized(name: str, tensor: Tensor, *axes: str) -> Callable[[Shape], None]:
@@ -147,13 +152,13 @@ def causal() -> Mask:
 
 def window(n: int) -> Mask:
     """A query sees keys with `|i - j| < n`: `causal() & window(n)` leaves n keys, its own included."""
-    n = min(positive("window's n", n), _LONGEST)
+    n = _count("window's n", n)
     return Mask(lambda s: abs(s.position - s.k) < n)
 
 
 def dilated(n: int, dilation: int) -> Mask:
     """A window with gaps: a query sees its own position and n - 1 on each side, `dilation` apart."""
-    step = positive("dilation", dilation)
+    step = _count("dilation", dilation)
     return window(positive("dilated's n", n) * step) & Mask(lambda s: s.position % step == s.k % step)
 
 
@@ -163,14 +168,16 @@ def padding(lengths: Tensor | Sequence[int]) -> Mask:
     if isinstance(lengths, Tensor) and lengths.dtype == torch.bool:
         real, check = _per_token("padding's mask", lengths, "keys")
         return Mask(lambda s: real(s, s.k), [check])
+    if isinstance(lengths, Tensor) and lengths.dim() == 2:
+        raise TypeError(f"padding got a (batch, keys) tensor of {lengths.dtype}, expected torch.bool")
     length, check = _per_row("padding's lengths", lengths)
     return Mask(lambda s: s.k < length(s), [check])
 
 
 def prefix(n: int | Tensor | Sequence[int]) -> Mask:
     """A prefix language model: all see the first n keys (one n, or one a row), and the rest is causal."""
-    if isinstance(n, int):
-        size = positive("prefix's n", n, least=0)
+    if not isinstance(n, (Tensor, list, tuple, range)):
+        size = _count("prefix's n", n, least=0)
         return causal() | Mask(lambda s: s.k < size)
     length, check = _per_row("prefix's n", n)
     return causal() | Mask(lambda s: s.k < length(s), [check])
@@ -222,7 +229,7 @@ def global_tokens(tokens: int | Tensor) -> Mask:
     """Tokens that see, and are seen by, all: the first `tokens`, or those marked in a boolean tensor of
     shape (keys,) or (batch, keys). Longformer is `window(n) | global_tokens(tokens)`."""
     if not isinstance(tokens, Tensor):
-        n = positive("global_tokens' count", tokens, least=0)
+        n = _count("global_tokens' count", tokens, least=0)
         return Mask(lambda s: ((s.position >= 0) & (s.position < n)) | (s.k < n))
     if tokens.dtype != torch.bool:
         raise TypeError(f"global_tokens got a tensor of {tokens.dtype}, expected torch.bool or a count")
@@ -235,7 +242,7 @@ def global_tokens(tokens: int | Tensor) -> Mask:
 def blocks(layout: Tensor, size: int) -> Mask:
     """Block-sparse attention, as in BigBird. `layout[i, j]` says whether the i-th block of `size` positions
     sees the j-th; a third, leading dimension gives each head its own layout."""
-    size = positive("blocks' size", size)
+    size = _count("blocks' size", size)
     if not isinstance(layout, Tensor) or layout.dtype != torch.bool or layout.dim() not in (2, 3):
         raise TypeError("blocks' layout must be a boolean tensor of shape ([heads,] blocks, blocks)")
 
@@ -243,8 +250,8 @@ def blocks(layout: Tensor, size: int) -> Mask:
         count = -(-shape.keys // size)
         if min(layout.shape[-2:]) < count or (layout.dim() == 3 and layout.shape[0] != shape.heads):
             raise ValueError(
-                f"blocks' layout has shape {tuple(layout.shape)}, expected ([{shape.heads},] {count}, {count}) "
-                f"for {shape.keys} keys in blocks of {size}"
+                f"blocks' layout has shape {tuple(layout.shape)}, expected "
+                f"([{shape.heads},] {count}, {count}) for {shape.keys} keys in blocks of {size}"
             )
 
     def at(s: Site) -> Any:
@@ -257,8 +264,8 @@ def blocks(layout: Tensor, size: int) -> Mask:
 def neighborhood(grid: tuple[int, int], size: int | tuple[int, int]) -> Mask:
     """Neighbourhood attention on a row-major (height, width) grid: a query sees the `size` x `size` tokens
     around it. At the borders the square slides inwards, so all queries see equally many."""
-    sizes = (size, size) if isinstance(size, int) else size
-    if len(grid) != 2 or len(sizes) != 2:
+    sizes = size if isinstance(size, (tuple, list)) else (size, size)
+    if not isinstance(grid, (tuple, list)) or len(grid) != 2 or len(sizes) != 2:
         raise ValueError(f"neighborhood got grid {grid} and size {size}, expected (height, width) for each")
     height, width = (positive("neighborhood's grid", n) for n in grid)
     tall, wide = (positive("neighborhood's size", n) for n in sizes)

@@ -1,6 +1,7 @@
 """Changes to the scaled scores, for `score_mod=`. Positions follow the same rule as those of masks."""
 
 import math
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -89,7 +90,7 @@ def alibi(slopes: Tensor | None = None) -> Score:
 
 def softcap(cap: float) -> Score:
     """Bounds scores smoothly, as Gemma 2 does: `cap * tanh(score / cap)`."""
-    if not isinstance(cap, (int, float)) or not 0 < cap < math.inf:
+    if not isinstance(cap, (int, float, numbers.Real)) or not 0 < cap < math.inf:
         raise ValueError(f"softcap's cap is {cap!r}, expected a positive number")
     return Score(lambda score, s: cap * torch.tanh(score * (1 / cap)))
 
@@ -113,7 +114,8 @@ def relative_bias(table: Tensor, *, bidirectional: bool = True, max_distance: in
         buckets = buckets + count * (offset > 0)
 
     def at(score: Any, s: Site) -> Any:
-        by_offset = table.T[:, buckets].contiguous()  # Neighbouring keys then read neighbouring entries.
+        # Neighbouring keys read neighbouring entries, and the gradients of a bucket sum in float32.
+        by_offset = table.to(torch.promote_types(table.dtype, torch.float32)).T[:, buckets].contiguous()
         return score + by_offset[s.h, (s.k - s.position).clamp(-max_distance, max_distance) + max_distance]
 
     return Score(at, [check])

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from checks import both_passes, check, every_dtype, indices, inputs, large, name_of
+from checks import both_passes, check, compare, every_dtype, indices, inputs, large, name_of, randn, results
+from truth import assert_accurate, formula
 
 import polyhead as ph
 
@@ -108,3 +109,79 @@ def test_strides(backend, layout, dtype, queries, gradients):
     tensors = inputs(backend, dtype, heads=4, kv_heads=2, queries=queries, dim=7, v_dim=13)
     q, k, v = (LAYOUTS[layout](x) for x in tensors)
     check(q, k, v, gradients=gradients, **causal(q, k))
+
+
+@pytest.mark.parametrize(
+    "shapes",  # Batch and heads of q, k and v.
+    [((1, 4), (3, 2), (3, 2)), ((3, 4), (1, 2), (3, 1)), ((3, 4), (3, 1), (1, 4))],
+    ids=["q", "k_batch_v_heads", "k_heads_v_batch"],
+)
+def test_dimensions_of_one_broadcast(backend, shapes):
+    def truth(q, k, v):
+        return formula(*(x.expand(3, -1, -1, -1) for x in (q, k, v)))
+
+    like = torch.empty(0, device=backend)
+    tensors = (randn(*shape, n, 16, like=like) for shape, n in zip(shapes, (19, 37, 37), strict=True))
+    compare(ph.attention_with_lse, truth, *tensors)
+
+
+@pytest.mark.parametrize("layout", ["tokens_first", "transposed", "inside_nans", "one_token"])
+def test_strides_of_the_incoming_gradient(backend, layout):
+    q, k, v = inputs(backend)
+    grad_out = LAYOUTS[layout](torch.randn_like(q))
+    grad_lse = LAYOUTS[layout](torch.randn_like(q))[..., 0]
+    got, expected = (
+        results(ph.attention_with_lse, (q, k, v), cotangents)[1]
+        for cotangents in [(grad_out, grad_lse), (grad_out.contiguous(), grad_lse.contiguous())]
+    )
+    for x, y in zip(got, expected, strict=True):
+        assert_accurate(x, y.double(), y, gradient=True)
+
+
+@pytest.mark.no_kernel
+@pytest.mark.parametrize("masked", [False, True], ids=["dense", "causal"])
+@pytest.mark.parametrize("empty", ["batch", "queries", "keys", "v_dim"])
+def test_empty_tensors(backend, empty, masked):
+    q, k, v = inputs(backend, **{empty: 0})
+    check(q, k, v, **(causal(q, k) if masked else {}))
+
+
+@pytest.mark.no_kernel
+def test_no_heads(backend):
+    assert ph.attention(*inputs(backend, heads=0), mask=ph.masks.causal()).shape == (2, 0, 19, 16)
+
+
+@pytest.mark.no_kernel
+def test_head_size_zero_averages_the_values(backend):
+    check(*inputs(backend, dim=0, v_dim=7), scale=1.0)
+
+
+def _spread(x, dim):
+    """`x` with its last entry along `dim` beyond element 2**31. The memory between is never touched."""
+    strides = list(x.stride())
+    strides[dim] = 2**31 // (x.shape[dim] - 1) + 8
+    return torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device).copy_(x)
+
+
+@pytest.mark.large
+@both_passes
+@pytest.mark.parametrize("queries", [3, 19])
+@pytest.mark.parametrize("dim", [0, 1, 2], ids=["batch", "heads", "tokens"])
+@pytest.mark.parametrize("name", ["q", "k", "v", "bias"])
+def test_offsets_beyond_32_bits(backend, name, dim, queries, gradients):
+    tensors = dict(zip("qkv", inputs(backend, torch.bfloat16, batch=3, queries=queries, keys=7), strict=True))
+    tensors["bias"] = randn(3, 3, queries, 7, like=tensors["q"])
+    tensors[name] = _spread(tensors[name], dim)
+    check(**tensors, gradients=gradients)
+
+
+def test_inputs_are_left_alone(backend):
+    q, k, v = inputs(backend)
+    tensors = (q, k, v, randn(19, 37, like=q), torch.randn_like(q), torch.randn_like(q[..., 0]))
+    before = [x.clone() for x in tensors]
+    results(
+        lambda q, k, v, bias: ph.attention_with_lse(q, k, v, bias=bias, mask=ph.masks.window(5)),
+        tensors[:4],
+        tensors[4:],
+    )
+    assert all(torch.equal(x, y) for x, y in zip(tensors, before, strict=True))

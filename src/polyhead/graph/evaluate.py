@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from polyhead.graph.nodes import FLOAT_FUNCTIONS, KINDS, Graph
 from polyhead.graph.program import Program, division_error, index_error
 
+_SMALL_TABLE = 2**22
 _SAME_NAME = "add sub mul div fmod pow neg abs lt le eq ne where detach"
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     **{op: getattr(torch, op) for op in (*_SAME_NAME.split(), *FLOAT_FUNCTIONS)},
@@ -77,8 +78,10 @@ def _load(tensor: Tensor, indices: Sequence[Tensor], live: Tensor | None, dtype:
         outside = (index < -size) | (index >= size)
         _refuse(outside, live, lambda: index_error(tensor))
         safe.append(torch.atleast_1d(index.masked_fill(outside, 0)))
-    # Widened first when it has a gradient, which then sums in the wider type.
-    return (tensor.to(dtype) if tensor.requires_grad else tensor)[tuple(safe)].to(dtype)
+    if tensor.requires_grad:  # Its gradient is summed one term at a time, so in the widest type that fits.
+        small = tensor.numel() <= _SMALL_TABLE and tensor.device.type in ("cpu", "cuda")
+        tensor = tensor.to(torch.float64 if small else dtype)
+    return tensor[tuple(safe)].to(dtype)
 
 
 class _ScalarIndexing(TorchFunctionMode):
