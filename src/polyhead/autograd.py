@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from polyhead import operators, reference
 from polyhead.graph.program import Program
+
+_Gradient: TypeAlias = Tensor | None
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, program: Program) -> tuple[Tensor, Tensor]:
@@ -50,16 +52,18 @@ class _Attention(torch.autograd.Function):
         out, _, stats = output
         ctx.program = inputs[0].program
         ctx.mark_non_differentiable(stats)
+        ctx.set_materialize_grads(False)  # A back end can do better if the log-sum-exp goes unused.
         ctx.save_for_backward(out, stats, *inputs[1:])
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_out: _Gradient, grad_lse: _Gradient, _: None) -> tuple[_Gradient, ...]:
         return None, *_gradients(ctx, grad_out, grad_lse, ctx.needs_input_grad[4:])
 
 
-def _gradients(ctx: Any, grad_out: Tensor, grad_lse: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+def _gradients(ctx: Any, grad_out: _Gradient, grad_lse: _Gradient, wanted: Sequence[bool]) -> list[_Gradient]:
     """The gradients of q, k, v and every captured tensor."""
     out, stats, *inputs = ctx.saved_tensors
+    grad_out = torch.zeros_like(out) if grad_out is None else grad_out
     slots = [slot for slot, want in enumerate(wanted) if want]
     grads = _Backward.apply(_Settings(ctx.program, slots), out.detach(), stats, grad_out, grad_lse, *inputs)
     captured = dict(zip(slots, grads[3:], strict=True))
@@ -80,8 +84,11 @@ class _Backward(torch.autograd.Function):
         ctx.save_for_backward(*inputs[3:])
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        saved, settings = ctx.saved_tensors, ctx.settings
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[_Gradient, ...]:
+        saved, settings = list(ctx.saved_tensors), ctx.settings
+        unused_lse = saved[1] is None
+        if unused_lse:
+            saved[1] = saved[0].new_zeros(saved[0].shape[:3], dtype=torch.float32)
         program = settings.program._replace(tensors=saved[5:])
         slots = [slot for slot, x in enumerate(program.tensors) if x.is_floating_point()]
 
@@ -101,8 +108,9 @@ class _Backward(torch.autograd.Function):
             parts = torch.func.vjp(functools.partial(first_derivatives, rows), *primals)[1](cotangents)
             totals = parts if totals is None else [x + y for x, y in zip(totals, parts, strict=True)]
         assert totals is not None
-        captured = dict(zip(slots, totals[5:], strict=True))
-        return None, None, None, *totals[:5], *(captured.get(slot) for slot in range(len(program.tensors)))
+        by_slot = dict(zip(slots, totals[5:], strict=True))
+        captured = [by_slot.get(slot) for slot in range(len(program.tensors))]
+        return None, None, None, totals[0], None if unused_lse else totals[1], *totals[2:5], *captured
 
 
 def _setup_operator(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -110,7 +118,7 @@ def _setup_operator(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -
     _Attention.setup_context(ctx, (_Settings(program), *inputs[:3], *program.tensors), output)
 
 
-def _operator_backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor, _: Tensor) -> tuple[Any, ...]:
+def _operator_backward(ctx: Any, grad_out: _Gradient, grad_lse: _Gradient, _: None) -> tuple[Any, ...]:
     grads = _gradients(ctx, grad_out, grad_lse, ctx.needs_input_grad[4])
     # PyTorch takes an empty list for a list of tensors, and wants a list of gradients for it.
     numbers: list[Any] = [None if len(x) else [] for x in (ctx.program.integers, ctx.program.reals)]
