@@ -53,7 +53,7 @@ class Backend(Protocol):
 
 
 # The back end for each type of device.
-BACKENDS = {"cpu": "polyhead.cpu"}
+BACKENDS = {"cpu": "polyhead.cpu", "cuda": "polyhead.cuda"}
 
 
 @functools.cache
