@@ -1,0 +1,40 @@
+"""What the benchmark needs to know about the computer."""
+
+import functools
+import math
+import os
+import platform
+import re
+from pathlib import Path
+
+_ASSUMED_CACHE = 64 * 2**20  # Where the system does not tell.
+
+
+def cpu_name() -> str:
+    try:
+        found = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    except OSError:
+        found = None
+    return found[1] if found else platform.processor() or platform.machine()
+
+
+@functools.cache
+def cache_bytes() -> int:
+    """The size of all last-level caches together."""
+    sizes: dict[int, dict[str, int]] = {}
+    try:
+        for cache in Path("/sys/devices/system/cpu").glob("cpu*/cache/index*"):
+            level, cores, size = ((cache / name).read_text() for name in ("level", "shared_cpu_list", "size"))
+            sizes.setdefault(int(level), {})[cores] = int(size.rstrip("K\n")) * 1024
+    except (OSError, ValueError):
+        return _ASSUMED_CACHE
+    return sum(sizes[max(sizes)].values()) if sizes else _ASSUMED_CACHE
+
+
+def check_fits(what: str, size: int) -> None:
+    """Refuse to take more than half of the memory: the system would end the whole run, with no message."""
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
+    if size > memory / 2:
+        raise MemoryError(
+            f"{what} would take {size / 1e9:,.1f} GB, over half of the {memory / 1e9:.1f} GB here"
+        )

@@ -1,0 +1,139 @@
+"""`polyhead bench`."""
+
+import json
+import math
+from collections.abc import Collection
+from typing import Annotated
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from polyhead.bench import peers, report, runner
+from polyhead.bench.case import Case, parse
+from polyhead.bench.record import record
+from polyhead.bench.results import Section
+from polyhead.bench.suites import SUITES
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_SHORT = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}
+
+_SUITES_HELP = (
+    "quick (the default: about a minute), prefill (real models, 128 to 8192 tokens), decode (1 to 16 queries "
+    "over 8192 keys), small (call overhead), train (forward and backward, also with dropout or a learned "
+    "bias), variants (window, packed documents, ALiBi, soft cap) or all."
+)
+_SHAPE_HELP = (
+    "A case of your own, such as 8,12,197,64 or 1,32/8,4x8192,128,causal: batch, heads or heads/KV heads, "
+    "length or queries x keys, head size, and then any of these words: causal; cold (K and V are kept out "
+    "of the CPU's cache); train, dropout (0.1), bias (learned), which all add the backward pass; one of "
+    "window=N, documents, alibi, softcap, which are all causal. May be repeated."
+)
+_DTYPE_HELP = "float32 (f32), bfloat16 (bf16), float16 (f16) or all. Repeat it, or use commas."
+_PEER_HELP = ", ".join(f"{name} ({source.title})" for name, source in peers.SOURCES.items())
+
+
+def bench(
+    suites: Annotated[list[str] | None, typer.Argument(help=_SUITES_HELP, show_default=False)] = None,
+    shape: Annotated[list[str] | None, typer.Option("--shape", "-s", help=_SHAPE_HELP)] = None,
+    dtype: Annotated[
+        list[str] | None, typer.Option("--dtype", "-d", help=_DTYPE_HELP, show_default="f32,bf16")
+    ] = None,
+    peer: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--peer", "-p", help=f"{_PEER_HELP}, all or none. Repeat it, or use commas.", show_default="all"
+        ),
+    ] = None,
+    match: Annotated[
+        str, typer.Option("--match", "-k", help="Only cases with this text in their name or shape.")
+    ] = "",
+    seconds: Annotated[
+        float, typer.Option(help="Time to spend on timing a case. Each gets at least three rounds.")
+    ] = 2.0,
+    threads: Annotated[
+        int | None,
+        typer.Option(min=1, max=1024, help="Threads for polyhead and every peer.", show_default="PyTorch's"),
+    ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print one JSON document, times in seconds.")
+    ] = False,
+    only_list: Annotated[bool, typer.Option("--list", help="List the cases and run nothing.")] = False,
+) -> None:
+    """Time attention on this CPU, beside each installed peer.
+
+    All get the same inputs, dtype and number of threads, and take turns. A peer is shown with the fastest of its operators and layouts whose result agrees with float64 on sampled rows; with dropout, results are only checked to be finite. Compiling, building masks and converting layouts are not timed. The peers' telemetry is turned off.
+
+    The limit is the measured peak FLOP/s, counting visible scores only, or the read bandwidth where K and V come from memory and that takes longer. The exit status is 1 if polyhead fails or is wrong on a case.
+    """  # noqa: E501  The help keeps line breaks.
+    tables = _tables(suites or ([] if shape else ["quick"]), shape or [], match)
+    dtypes = _choose("--dtype", dtype or ["f32,bf16"], _DTYPES, _SHORT)
+    names = [name for name in _choose("--peer", peer or ["all"], [*peers.SOURCES, "none"]) if name != "none"]
+    if not 0 <= seconds < math.inf:
+        raise typer.BadParameter(f"got {seconds}, expected a finite time, 0 or more", param_hint="--seconds")
+    if only_list:
+        for title, cases in tables.items():
+            typer.echo("\n".join([title, *(f"  {case.name:<24}{case.spec}" for case in cases)]))
+        return
+
+    if threads is not None:
+        torch.set_num_threads(threads)
+    roster, console = peers.load(names), Console(highlight=False, quiet=as_json)
+    console.print(report.heading(roster))
+    sections = []
+    for title, cases in tables.items():
+        for name in dtypes:
+            place = f"table {len(sections) + 1} of {len(tables) * len(dtypes)}"
+            sections.append(_measure(title, cases, name, roster, seconds, place))
+            console.print(report.render(sections[-1]))
+    if as_json:
+        typer.echo(json.dumps(record(roster, sections), indent=2))
+    if not all(result.passed for section in sections for result in section.results):
+        raise typer.Exit(1)
+
+
+def _choose(
+    option: str, given: list[str], known: Collection[str], short: dict[str, str] | None = None
+) -> list[str]:
+    """The names in comma-separated lists, each once."""
+    names = [(short or {}).get(name.strip(), name.strip()) for text in given for name in text.split(",")]
+    for name in names:
+        if name not in known and name != "all":
+            raise typer.BadParameter(f"got {name!r}, expected {', '.join(known)} or all", param_hint=option)
+    return list(known if "all" in names else dict.fromkeys(names))
+
+
+def _tables(suites: list[str], shapes: list[str], match: str) -> dict[str, list[Case]]:
+    tables = {title: cases for x in _choose("SUITES", suites, SUITES) for title, cases in SUITES[x].items()}
+    try:
+        tables["custom"] = [parse(shape) for shape in shapes]
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--shape") from None
+    matching = {
+        title: kept
+        for title, cases in tables.items()
+        if (kept := [case for case in cases if match.lower() in f"{case.name} {case.spec}".lower()])
+    }
+    if not matching:
+        raise typer.BadParameter(
+            f"no case has {match!r} in its name or shape; see --list", param_hint="--match"
+        )
+    return matching
+
+
+def _measure(
+    title: str, cases: list[Case], dtype: str, roster: peers.Roster, seconds: float, place: str
+) -> Section:
+    console = Console(stderr=True)
+    columns = BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
+    # A bar that redraws by itself would do so from a thread, in the middle of a timed call.
+    with Progress(
+        *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
+    ) as progress:
+        task = progress.add_task(place, total=len(cases))
+        results = []
+        for done, case in enumerate(cases):
+            progress.update(task, completed=done, description=f"{place}: {case.name}", refresh=True)
+            results.append(runner.measure(case, _DTYPES[dtype], roster.peers, seconds))
+    return Section(title, dtype, results)
