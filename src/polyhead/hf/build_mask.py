@@ -1,4 +1,4 @@
-"""The function in transformers' mask registry. A model calls it once a forward pass for each kind of layer."""
+"""The function in transformers' mask registry, called once a forward pass for each kind of layer."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,6 @@
 """A mask that is a rule to polyhead and a dense tensor to all other code."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -70,23 +69,18 @@ def _stays(mask: Tensor, *args: Any, **kwargs: Any) -> bool:
     return probe.to(*_densified(args), **kwargs) is probe
 
 
-_PROPERTIES = [
-    "shape",
-    "ndim",
-    "dtype",
-    "device",
-    "layout",
-    "requires_grad",
-    "is_cpu",
-    "is_cuda",
-    "is_nested",
-]
-_ABOUT_LAYOUT: list[Callable[..., Any]] = [
-    *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
-    Tensor.size,
-    Tensor.dim,
-    Tensor.numel,
-    Tensor.is_floating_point,
+# What models and torch.compile ask of a tensor without reading its values.
+_PROPERTIES = (
+    "shape ndim dtype device layout requires_grad grad grad_fn _base _version "
+    "is_cpu is_cuda is_leaf is_meta is_mkldnn is_nested is_quantized is_sparse"
+)
+_METHODS = (
+    "size dim numel stride storage_offset untyped_storage "
+    "is_conj is_floating_point is_inference is_neg _is_view"
+)
+_ABOUT_LAYOUT = [
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
+    *(getattr(Tensor, name) for name in _METHODS.split()),
     torch.is_floating_point,
 ]
 _SAME_VALUES = [Tensor.contiguous, Tensor.detach]
