@@ -1,0 +1,14 @@
+"""The `polyhead` command."""
+
+import typer
+
+from polyhead.cli.bench import bench
+from polyhead.cli.generate import generate
+
+app = typer.Typer(
+    help="Exact, fused, programmable multi-head attention for PyTorch.",
+    no_args_is_help=True,
+    add_completion=False,
+)
+app.command()(generate)
+app.command()(bench)

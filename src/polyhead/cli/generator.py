@@ -1,0 +1,122 @@
+"""A transformers model that generates with a chosen attention and times itself."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, TextStreamer
+
+from polyhead import hf
+
+_WARM_UP_TOKENS = 64  # Enough for the prefill kernel to be chosen.
+
+
+class Timing(NamedTuple):
+    """The first new token ends the prefill; each later one is a decoding step."""
+
+    prompt_tokens: int
+    seconds: list[float]  # For each new token.
+
+    @property
+    def steps(self) -> int:
+        return len(self.seconds) - 1
+
+    @property
+    def prefill(self) -> float:
+        return self.prompt_tokens / self.seconds[0]
+
+    @property
+    def decoding(self) -> float | None:
+        return self.steps / sum(self.seconds[1:]) if self.steps else None
+
+
+class _Stopwatch(TextStreamer):
+    """Times each token, leaving out the time taken to show it."""
+
+    def __init__(self, tokenizer: Any, show: Callable[[str], None] | None) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self.show = show
+        self.seconds: list[float] = []
+        self.start = time.perf_counter()
+
+    def put(self, value: Tensor) -> None:
+        if self.next_tokens_are_prompt:  # An encoder has already run by now, so the clock runs on.
+            super().put(value)
+            return
+        self.seconds.append(time.perf_counter() - self.start)
+        super().put(value)
+        self.start = time.perf_counter()
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        if self.show is not None:
+            self.show(text)
+
+
+class Generator:
+    def __init__(self, name: str, dtype: str, cache: str) -> None:
+        hf.register()
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        self.model: Any = kind.from_pretrained(name, dtype=dtype, trust_remote_code=False)
+        self.dtype = str(self.model.dtype).removeprefix("torch.")
+        self.cache = cache
+        self.stock: str = self.model.config._attn_implementation
+        self.model.set_attn_implementation(hf.NAME)
+        if self.model.config._attn_implementation != hf.NAME:
+            raise ValueError(
+                f"{type(self.model).__name__} has its own attention, which polyhead cannot replace"
+            )
+
+    def encode(self, prompt: str, chat: bool | None, new_tokens: int) -> Tensor:
+        """The prompt's ids, (1, length), checked to leave room for the new tokens."""
+        has_template = self.tokenizer.chat_template is not None
+        if chat and not has_template:
+            raise ValueError("--chat needs a chat template, and this model has none")
+        if has_template and chat is not False:
+            turn = [{"role": "user", "content": prompt}]
+            encoded = self.tokenizer.apply_chat_template(
+                turn, add_generation_prompt=True, return_tensors="pt"
+            )
+        else:
+            encoded = self.tokenizer(prompt, return_tensors="pt", verbose=False)
+        ids, config = encoded["input_ids"], self.model.config
+        length, limit = ids.shape[1], getattr(config.get_text_config(), "max_position_embeddings", None)
+        if not length:
+            raise ValueError("the prompt has no tokens")
+        needed = max(length, new_tokens) if config.is_encoder_decoder else length + new_tokens
+        if limit is not None and needed > limit:
+            raise ValueError(
+                f"{length} prompt tokens and {new_tokens} new ones exceed the model's {limit} positions: "
+                "shorten the prompt or lower --max-new-tokens"
+            )
+        return ids
+
+    def warm_up(self, attention: str, ids: Tensor, new_tokens: int) -> None:
+        """Compiles the kernels and reads the weights in, so that neither counts as prefill."""
+        self.run(attention, ids[:, :_WARM_UP_TOKENS], min(new_tokens, 2), exact=True)
+
+    def run(
+        self,
+        attention: str,
+        ids: Tensor,
+        new_tokens: int,
+        *,
+        exact: bool = False,
+        show: Callable[[str], None] | None = None,
+    ) -> Timing:
+        """Generates greedily, handing text to `show`. An `exact` run does not stop at the end of the text."""
+        self.model.set_attn_implementation(attention)
+        stopwatch = _Stopwatch(self.tokenizer, show)
+        self.model.generate(
+            ids,
+            attention_mask=ids.new_ones(ids.shape),
+            do_sample=False,
+            num_beams=1,
+            max_new_tokens=new_tokens,
+            min_new_tokens=new_tokens if exact else None,
+            cache_implementation=self.cache,
+            streamer=stopwatch,
+        )
+        return Timing(ids.shape[1], stopwatch.seconds)
