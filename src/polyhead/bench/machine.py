@@ -1,5 +1,6 @@
 """What the benchmark needs to know about the computer."""
 
+import contextlib
 import functools
 import math
 import os
@@ -29,6 +30,15 @@ def cache_bytes() -> int:
     except (OSError, ValueError):
         return _ASSUMED_CACHE
     return sum(sizes[max(sizes)].values()) if sizes else _ASSUMED_CACHE
+
+
+def seconds_kept_waiting() -> float:
+    """How long this process's threads have been ready to run but without a core. Only Linux tells."""
+    total = 0
+    for thread in Path("/proc/self/task").glob("*"):
+        with contextlib.suppress(OSError):
+            total += int((thread / "schedstat").read_text().split()[1])
+    return total / 1e9
 
 
 def check_fits(what: str, size: int) -> None:

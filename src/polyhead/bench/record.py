@@ -48,6 +48,7 @@ def _result(result: Result, rivals: list[str]) -> dict[str, Any]:
         "limits": asdict(result.limits) if result.limits else None,
         "share_of_limit": share,
         "bound": bound,
+        "disturbed": result.disturbed,
         "best_peer": result.best_peer,
         "speedups": {peer: ratio for peer in rivals if (ratio := result.speedup(peer))},
         "outcomes": {peer: asdict(outcome) for peer, outcome in result.outcomes.items()},

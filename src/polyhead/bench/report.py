@@ -39,7 +39,10 @@ def render(section: Section) -> Group:
     )
     if spans:
         title.append(f"  (limits: {', '.join(spans)})", "dim")
-    return Group(title, _table(section), *_notes(section))
+    notes = _notes(section)
+    if any(result.disturbed for result in section.results):
+        notes.append(Text("* Threads had to wait for cores: run it again on an idle machine.", "yellow"))
+    return Group(title, _table(section), *notes)
 
 
 def _span(values: list[float], unit: str) -> list[str]:
@@ -60,7 +63,10 @@ def _table(section: Section) -> Table:
     for result in section.results:
         case, share = result.case, result.share()
         table.add_row(
-            _stacked(Text(case.name), " ".join([case.sizes, *case.words])),
+            _stacked(
+                Text.assemble(case.name, (" *" * result.disturbed, "yellow")),
+                " ".join([case.sizes, *case.words]),
+            ),
             *(_time(result.outcomes.get(peer)) for peer in (OURS, *peers)),
             *(_versus(result, peer) for peer in rivals),
             _stacked(_percent(share[0]), "mem" if share[1] == "memory" else "") if share else "",

@@ -38,6 +38,7 @@ class Result:
     flops: int = 0
     memory_bytes: int = 0
     limits: Limits | None = None
+    disturbed: bool = False  # Threads had to wait for cores, so the times are unreliable.
 
     def seconds(self, peer: str) -> float | None:
         outcome = self.outcomes.get((self.best_peer or "") if peer == BEST else peer)

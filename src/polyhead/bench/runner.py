@@ -1,6 +1,7 @@
 """Measures one case: prepare each way, check it, race the right ones, keep each peer's fastest."""
 
 import statistics
+import time
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from polyhead import cpu
-from polyhead.bench import timing
+from polyhead.bench import machine, timing
 from polyhead.bench.accuracy import Truth
 from polyhead.bench.case import Case
 from polyhead.bench.peers import ours
@@ -18,6 +19,7 @@ from polyhead.bench.results import BUILT_IN, OURS, Limits, Outcome, Result
 from polyhead.cpu import limits
 from polyhead.site import FallbackWarning
 
+_MOST_WAITING = 0.1  # The share of a race for which a thread may lack a core.
 _PREFERENCE = ("ok", "wrong", "failed", "unsupported")
 
 
@@ -45,8 +47,11 @@ def measure(case: Case, dtype: torch.dtype, peers: Mapping[str, Peer], budget: f
                 entrants[peer, name] = calls
 
     before = _limits(problem)
+    start, waited = time.perf_counter(), machine.seconds_kept_waiting()
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # It is in the notes by now.
         times, failures = timing.race(entrants, budget)
+    waiting = (machine.seconds_kept_waiting() - waited) / (time.perf_counter() - start)
+    disturbed = waiting > _MOST_WAITING * torch.get_num_threads()
     after = _limits(problem)
     for key, rounds in times.items():
         outcomes[key] = replace(outcomes[key], seconds=statistics.median(rounds), rounds=rounds)
@@ -55,7 +60,7 @@ def measure(case: Case, dtype: torch.dtype, peers: Mapping[str, Peer], budget: f
     best: dict[str, Outcome] = {}
     for (peer, _), outcome in outcomes.items():
         best[peer] = min(best.get(peer, outcome), outcome, key=_rank)
-    return Result(case, best, problem.flops(), problem.memory_bytes(), _higher(before, after))
+    return Result(case, best, problem.flops(), problem.memory_bytes(), _higher(before, after), disturbed)
 
 
 def _limits(problem: Problem) -> Limits | None:

@@ -81,7 +81,7 @@ def bench(
         torch.set_num_threads(threads)
     roster, console = peers.load(names), Console(highlight=False, quiet=as_json)
     console.print(report.heading(roster))
-    sections = []
+    sections: list[Section] = []
     for title, cases in tables.items():
         for name in dtypes:
             place = f"table {len(sections) + 1} of {len(tables) * len(dtypes)}"

@@ -21,8 +21,11 @@ def ways(problem: Problem) -> dict[str, Way]:
         ungrouped = layouts.ungrouped(problem)
         found |= layouts.ways(problem, ["native", ungrouped], _attention, "Attention")
         found |= layouts.ways(problem, [ungrouped], _multi_head, "MultiHeadAttention")
-    if case.queries <= case.keys and case.variant in (None, "window", "softcap"):
+    appendable = case.queries in (1, case.keys) or (case.batch == 1 and case.queries < case.keys)
+    if appendable and case.variant in (None, "window", "softcap"):
         found["GroupQueryAttention"] = lambda: _group_query(problem)
+    if not found:
+        raise Unsupported("no soft cap for a batch of several new tokens")
     return found
 
 

@@ -32,7 +32,7 @@ def _runs(problem: Problem, arranged: layouts.Arranged) -> list[Run]:
         added = mask if bias is None else bias
         return [torch_run(problem, x, functools.partial(sdpa, *x, added)) for x in copies]
 
-    def with_both(*inputs: Tensor) -> Tensor:
-        return sdpa(*inputs, bias + mask)  # A learned bias changes with each step, so this sum is timed.
+    def with_both(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return sdpa(q, k, v, bias + mask)  # A learned bias changes with each step, so this sum is timed.
 
     return [torch_run(problem, x, functools.partial(with_both, *x)) for x in copies]
