@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from polyhead import autograd, dispatch, modes, reference, validate
@@ -134,5 +135,6 @@ def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor
     """A sink takes its share of each row's weight and adds no value, so it only rescales the row."""
     sink, blind = sinks.to(lse.dtype).unsqueeze(-1), lse == -math.inf
     seen = lse.masked_fill(blind, 0)
-    share = torch.sigmoid(seen - sink).unsqueeze(-1)
-    return (out * share).to(out.dtype), torch.where(blind, sink, torch.logaddexp(seen, sink))
+    share = F.logsigmoid(seen - sink).exp().unsqueeze(-1)  # Sigmoid's own derivative cancels near one.
+    alone = sink.masked_fill(sink == -math.inf, -math.inf)  # No gradient where nothing at all is seen.
+    return (out * share).to(out.dtype), torch.where(blind, alone, torch.logaddexp(seen, sink))

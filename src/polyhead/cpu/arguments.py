@@ -36,7 +36,7 @@ class Layout:
         self.pack = struct.Struct(f"{len(launch)}q2d{len(call)}q").pack
 
 
-FORWARD = Layout("lse", "splits", "split_keys")
+FORWARD = Layout("lse", "splits", "split_keys", "jobs_at_once")
 BACKWARD = Layout(
     *_strided("grad_out", "grad_q", "grad_k", "grad_v"),
     "grad_lse",

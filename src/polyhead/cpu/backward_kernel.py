@@ -4,7 +4,6 @@ A job owns the gradient of its queries. The jobs of a K/V head add to its gradie
 after the one before it, so all threads work even on one head and every sum has a fixed order.
 """
 
-import operator
 from typing import Any
 
 from polyhead.cpu import kernel, lanes, maths
@@ -12,10 +11,11 @@ from polyhead.cpu.arguments import BACKWARD, BLOCK, CHUNK, PITCH
 from polyhead.cpu.code import Code
 from polyhead.cpu.gemm import gemm
 from polyhead.cpu.kernel import Worker
-from polyhead.cpu.layouts import across_keys, over_keys
+from polyhead.cpu.layouts import DEPTH, across_keys, over_keys
 from polyhead.cpu.operands import Across, Along, Format, Matrix
+from polyhead.cpu.read_ahead import ReadAhead
 from polyhead.cpu.tiles import Block, Job, Tile
-from polyhead.cpu.values import F32, F64, Pointer, Value
+from polyhead.cpu.values import F32, F64, I64, Pointer, Value
 
 _DONE = 2**62  # A job's progress is the first key that it or any job before it may still add to.
 
@@ -32,6 +32,7 @@ def _backward(worker: Worker, dtype: str, dim: int, v_dim: int) -> None:
     keys_along = Along(worker, form, BLOCK, dim)
     products, modified, grads = job.scores(), job.scores(), job.scores()
     weights = code.select(worker.score != 0, modified.data.address, products.data.address).pointer(F32)
+    ahead = ReadAhead(job, dim, v_dim, level=2)
     own_tables = worker.tables.pointer(F64) + (worker.thread + 1) * worker.table_size
 
     with worker.each_job() as index:
@@ -43,6 +44,7 @@ def _backward(worker: Worker, dtype: str, dim: int, v_dim: int) -> None:
 
         with job.each_block(0, worker.keys) as block:
             sums.reach(index, block.key)
+            ahead.start(block, BLOCK, BLOCK, work_per_key=job.rows)
 
             def stage(key: Value, new: Value) -> None:
                 keys.stage(key, block.source("k"))
@@ -59,7 +61,7 @@ def _backward(worker: Worker, dtype: str, dim: int, v_dim: int) -> None:
                 with code.when(worker.keep != 0):
                     tile.draw_dropout()
                     tile.drop(grads.data)
-                rows.through_softmax(tile, weights, grads)
+                rows.through_softmax(tile, weights, grads, ahead)
                 with code.when(worker.keep != 0):
                     tile.drop(weights)
                 with code.when(worker.score != 0):
@@ -107,7 +109,7 @@ def _over_rows(tile: Tile, by_row: Pointer, rows: Along, out: Matrix) -> None:
 
 
 def _pair_rows(tile: Tile, weights: Pointer, grads: Matrix) -> tuple[Pointer, Pointer]:
-    """Rounds both tiles to bfloat16. Gives each with two rows to a word, and leaves two keys to a word in `grads`."""
+    """Gives both tiles in bfloat16 with two rows to a word, and leaves `grads` with two keys to a word."""
     code, width = tile.code, tile.code.lanes
     with code.when(tile.rows % 2 == 1), code.loop(*tile.keys, width) as key:
         for data in (weights, grads.data):
@@ -132,38 +134,54 @@ class _Rows:
         worker, form, most = job.worker, job.form, job.most_rows
         self.q, self.grad_out = (Matrix(worker, most, form.words(size)) for size in (dim, v_dim))
         self.q_along, self.grad_out_along = (Along(worker, form, most, size) for size in (dim, v_dim))
+        self._addresses = {name: worker.scratch(I64, most + CHUNK) for name in ("q", "grad_out", "out")}
+        self._pair = [Across(worker, form, CHUNK, v_dim) for _ in range(2)]
         self.grad_q = Matrix(worker, most, dim)
         self._shifts, self._inverses, self._means = (worker.scratch(F32, most) for _ in range(3))
 
     def _source(self, name: str, row: Value) -> Pointer:
-        """Rows that saw no key read as zeros, whatever they hold, and so does the one past the last."""
-        job, code = self.job, self.code
-        real = code.min(row, job.rows - 1)
-        used = (row < job.rows) & (self._inverses[real] != 0.0)
-        return code.select(used, job.row(name, real).address, job.zeros.address).pointer(job.form.stored)
+        """Rows that saw no key read as zeros, whatever they hold, and so do those past the last."""
+        return self._addresses[name][row].pointer(self.job.form.stored)
 
     def stage(self) -> None:
         job, code, form, worker = self.job, self.code, self.job.form, self.job.worker
         with code.loop(0, job.rows) as row:
             stats = worker.stats.pointer(F32) + job.row_number(row) * 2
             self._shifts[row], self._inverses[row] = stats[0], stats[1]
-            grad_out, out = self._source("grad_out", row), job.row("out", row)
+            for name, table in self._addresses.items():
+                table[row] = code.select(stats[1] == 0.0, job.zeros.address, job.row(name, row).address)
             self.q.stage(form, row, self._source("q", row), self.dim)
-            self.grad_out.stage(form, row, grad_out, self.v_dim)
+            self.grad_out.stage(form, row, self._source("grad_out", row), self.v_dim)
             self.grad_q.clear(row)
-            # The mean of the weights' gradients under the weights is grad_out . out.
-            mean = code.floats(0.0)
-            for d in range(0, self.v_dim, code.lanes):
-                mean = code.fma(*(form.load_floats(x, d, self.v_dim - d) for x in (grad_out, out)), mean)
-            of_lse = code.select(
-                worker.grad_lse != 0, worker.grad_lse + job.row_number(row) * 4, job.zeros.address
-            )
-            mean = lanes.fold(mean, operator.add) - of_lse.pointer(F32)[0]
-            self._means[row] = code.select(stats[1] == 0.0, 0.0, mean)
+        for table in self._addresses.values():
+            table[job.rows] = job.zeros.address.splat(CHUNK)
+        self._find_means()
         self.q_along.stage(0, lambda row: self._source("q", row), job.rows)
         self.grad_out_along.stage(0, lambda row: self._source("grad_out", row), job.rows)
 
-    def through_softmax(self, tile: Tile, scores: Pointer, grads: Matrix) -> None:
+    def _find_means(self) -> None:
+        """The mean of the weights' gradients under the weights, which is grad_out . out. It is summed just
+        as those gradients are, so that the two cancel exactly in a row whose weight is all on one key."""
+        job, code, worker, (grad_out, out) = self.job, self.code, self.job.worker, self._pair
+        with code.loop(0, job.rows, CHUNK) as first:
+            grad_out.stage(code.value(0), lambda row: self._source("grad_out", first + row))
+            out.stage(code.value(0), lambda row: self._source("out", first + row))
+            with code.loop(0, out.columns) as column:
+                mean = code.variable(code.floats(0.0))
+                with code.loop(0, out.depth, DEPTH) as start:
+                    part = code.variable(code.floats(0.0))
+                    with code.loop(start, code.min(start + DEPTH, out.depth)) as t:
+                        part.set(job.form.dot(out(t, column, 1)[0], grad_out(t, column, 1)[0], part.get()))
+                    mean.set(mean.get() + part.get())
+                self._means[first + column * code.lanes] = mean.get()
+        with (
+            code.when(worker.grad_lse != 0),
+            code.loop(0, job.rows) as row,
+            code.when(self._inverses[row] != 0.0),
+        ):
+            self._means[row] = self._means[row] - worker.grad_lse.pointer(F32)[job.row_number(row)]
+
+    def through_softmax(self, tile: Tile, scores: Pointer, grads: Matrix, ahead: ReadAhead) -> None:
         """Overwrites scores with weights, and the weights' gradients with those of the scores."""
         code, job, keep_scale = self.code, self.job, self.job.worker.keep_scale
         with code.loop(0, tile.rows) as row:
@@ -178,9 +196,7 @@ class _Rows:
                 )
                 at[0] = weight
                 grads.set(row, column, weight * code.fma(grads.get(row, column), keep_scale, -mean))
-            with code.when(tile.first + row < BLOCK):
-                tile.block.prefetch("k", BLOCK + tile.first + row, self.dim)
-                tile.block.prefetch("v", BLOCK + tile.first + row, self.v_dim)
+            ahead.advance(BLOCK)
 
     def write(self) -> None:
         job, code = self.job, self.code

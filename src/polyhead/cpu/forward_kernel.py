@@ -21,26 +21,25 @@ def build(code: Code, layout: str, dtype: str, dim: int, v_dim: int) -> None:
 def _forward(worker: Worker, layout: str, dtype: str, dim: int, v_dim: int) -> None:
     code, form = worker.code, Format(worker.code, dtype)
     job = Job(worker, form, layout)
-    products = {"prefill": Prefill, "decode": Decode}[layout](job, dtype, dim, v_dim)
+    products = Prefill(job, dim, v_dim) if layout == "prefill" else Decode(job, dim, v_dim)
     queries, scores = Matrix(worker, job.most_rows, form.words(dim)), job.scores()
-    softmax = _RunningSoftmax(job, products.weights, v_dim)
+    softmax = _RunningSoftmax(job, v_dim)
 
-    with worker.each_job() as index:
+    with worker.each_job(worker.jobs_at_once) as index:
         job.start(index // worker.splits)
         with code.loop(0, job.rows) as row:
             queries.stage(form, row, job.row("q", row), dim)
             softmax.reset(row)
 
         start = index % worker.splits * worker.split_keys
-        with (
-            job.each_block(start, code.min(start + worker.split_keys, worker.keys)) as block,
-            block.each_tile() as tile,
-        ):
-            products.score(tile, queries, scores)
-            tile.modify_and_mask(scores, scores.data)
-            softmax.raise_peaks(tile, scores)
-            softmax.weigh(tile, scores, products.between_rows)
-            products.attend(tile, scores, softmax.accumulate)
+        with job.each_block(start, code.min(start + worker.split_keys, worker.keys)) as block:
+            products.enter(block)
+            with block.each_tile() as tile:
+                products.score(tile, queries, scores)
+                tile.modify_and_mask(scores, scores.data)
+                softmax.raise_peaks(tile, scores)
+                softmax.weigh(tile, scores, products.between_rows)
+                products.attend(tile, scores, softmax.sums, softmax.decays)
 
         last = code.choose(worker.splits > 1, lambda: softmax.merge_splits(index), lambda: code.value(True))
         with code.when(last):
@@ -50,14 +49,14 @@ def _forward(worker: Worker, layout: str, dtype: str, dim: int, v_dim: int) -> N
 class _RunningSoftmax:
     """For each row of a job: its largest score so far, and its sums of weights and of weighted values."""
 
-    def __init__(self, job: Job, weights: Format, v_dim: int) -> None:
-        self.job, self.code, self.form, self.v_dim = job, job.code, weights, v_dim
+    def __init__(self, job: Job, v_dim: int) -> None:
+        self.job, self.code, self.form, self.v_dim = job, job.code, job.form, v_dim
         worker, width = job.worker, job.code.lanes
         self.peaks = worker.scratch(F32, job.most_rows)
         self.totals = Matrix(worker, job.most_rows, width)  # The lanes are added up only at the end.
         self.sums = Matrix(worker, job.most_rows, v_dim)
         self._tops = Matrix(worker, job.tile_rows, width)
-        self._shifts, self._decays = (worker.scratch(F32, job.tile_rows) for _ in range(2))
+        self._shifts, self.decays = (worker.scratch(F32, job.tile_rows) for _ in range(2))
 
     def reset(self, row: Value) -> None:
         self.peaks[row] = -math.inf
@@ -106,7 +105,7 @@ class _RunningSoftmax:
             old = self.peaks.load(tile.first + row, width)
             new = code.max(lanes.fold_each([self._tops.get(row + r, 0) for r in range(width)], code.max), old)
             self.peaks[tile.first + row], self._shifts[row] = new, self._shift(new)
-            self._decays[row] = self._weight(old, self._shift(new))
+            self.decays[row] = self._weight(old, self._shift(new))
 
     def weigh(self, tile: Tile, scores: Matrix, between_rows: Any) -> None:
         """Overwrites the scores with their weights, as words for the next product."""
@@ -115,7 +114,7 @@ class _RunningSoftmax:
 
         def weigh_row(row: Value, each_column: Any) -> None:
             shift, out = self._shifts[row].splat(code.lanes), weights + row * (PITCH * form.per_word)
-            total = code.variable(self.totals.get(tile.first + row, 0) * self._decays[row])
+            total = code.variable(self.totals.get(tile.first + row, 0) * self.decays[row])
 
             def visit(column: Any, count: int) -> None:
                 found = [self._weight(scores.get(row, column + c), shift) for c in range(count)]
@@ -131,16 +130,12 @@ class _RunningSoftmax:
 
             each_column(visit)
             self.totals.set(tile.first + row, 0, total.get())
-            between_rows(tile, row)
+            between_rows()
 
         self._per_row(tile, weigh_row)
         with code.when(self.job.worker.keep != 0):
             tile.draw_dropout()
             tile.drop(weights, PITCH * form.per_word)
-
-    def accumulate(self, tile: Tile, row: Any, column: Any, weighted: Value) -> None:
-        old = self.sums.get(tile.first + row, column)
-        self.sums.set(tile.first + row, column, self.code.fma(old, self._decays[row], weighted))
 
     def merge_splits(self, index: Value) -> Value:
         """Shares this split's state. The last split to finish merges all, in order, and gives true."""
@@ -171,7 +166,7 @@ class _RunningSoftmax:
     def write(self) -> None:
         """The output and, if asked for, the log-sum-exp and what the backward pass needs."""
         code, job, worker, width = self.code, self.job, self.job.worker, self.code.lanes
-        inverses, logs = self._decays, self._shifts
+        inverses, logs = self.decays, self._shifts
         with code.loop(0, job.rows, width) as first:
             total = lanes.fold_each([self.totals.get(first + r, 0) for r in range(width)], operator.add)
             inverses[0] = code.select(total == 0.0, 0.0, 1.0 / total)
@@ -187,5 +182,6 @@ class _RunningSoftmax:
                 )
                 with code.when(worker.lse != 0):
                     worker.lse.pointer(F32)[job.row_number(row)] = logs[row - first]
+                with code.when(worker.stats != 0):
                     stats = worker.stats.pointer(F32) + job.row_number(row) * 2
                     stats[0], stats[1] = self._shift(self.peaks[row]), inverse

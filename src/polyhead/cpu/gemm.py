@@ -19,18 +19,22 @@ def gemm(
     right: Callable[[Value, Any, int], list[Value]],
     finish: Callable[[Any, Any, Value], None],
     row_steps: tuple[int, ...] = (4, 1),
+    each_step: Callable[[int, int], None] | None = None,
 ) -> None:
     """For each row r and column c of the ranges, `finish(r, c, sum over t of left(r, t) * right(t, c))`.
 
     A column is one register wide. `left` gives a scalar and `right(t, c, n)` the n columns from c on.
     Each sum runs in the order of t whatever the blocking, so the blocking never changes a bit of it.
     `row_steps` are the heights that cover what is left beside the full-height blocks.
+    `each_step(rows, columns)` adds code to each step of a block's sum.
     """
     height, width = code.isa.tile
 
     def block(row: Any, tall: int, column: Any, wide: int) -> None:
         sums = [[code.variable(code.floats(0.0)) for _ in range(wide)] for _ in range(tall)]
         with code.loop(*depth) as t:
+            if each_step is not None:
+                each_step(tall, wide)
             vectors = right(t, column, wide)
             for r, line in enumerate(sums):
                 scalar = left(row + r, t).splat(code.lanes)

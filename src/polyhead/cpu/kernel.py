@@ -50,16 +50,19 @@ class Worker:
         return getattr(self, name).pointer(element) + (b * by_batch + h * by_head + row * by_row)
 
     @contextmanager
-    def each_job(self) -> Iterator[Value]:
+    def each_job(self, at_once: Any = 1) -> Iterator[Value]:
         """Jobs are handed out in order, so one may safely wait for any before it."""
         job = self.code.variable(0)
 
         def claim() -> Value:
-            job.set((self._context + _NEXT_JOB).fetch_add(1))
+            job.set((self._context + _NEXT_JOB).fetch_add(1) * at_once)
             return job.get() < self.jobs
 
-        with self.code.repeat(claim):
-            yield job.get()
+        with (
+            self.code.repeat(claim),
+            self.code.loop(job.get(), self.code.min(job.get() + at_once, self.jobs)) as index,
+        ):
+            yield index
 
     def wait(self, job: Value, mark: Any) -> None:
         """Until `job` has published progress of at least `mark`."""

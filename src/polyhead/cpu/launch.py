@@ -83,12 +83,19 @@ def layout_for(rows: int) -> str:
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, program: Program, out: Tensor, lse: Tensor | None, stats: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    program: Program,
+    out: Tensor,
+    lse: Tensor | None,
+    stats: Tensor | None,
+    layout: str = "",
 ) -> None:
     (batch, heads, queries, dim), (_, kv_heads, keys, v_dim) = q.shape, v.shape
     group = heads // kv_heads
     rows, units = group * queries, batch * kv_heads
-    layout = layout_for(rows)
+    layout = layout or layout_for(rows)
     kernel, (routines, bindings) = _kernel(layout, q.dtype, dim, v_dim), _routines(program.text)
     threads = min(torch.get_num_threads(), 1 + units * (rows + 8) * keys * (dim + v_dim) // _WORK_PER_THREAD)
 
@@ -103,13 +110,24 @@ def forward(
         job_rows = -(-rows // (cuts * step)) * step
     jobs = units * -(-rows // job_rows) * splits
     threads = min(threads, jobs)
+    at_once = -(-jobs // (4 * threads)) if splits > 1 else 1  # Neighbouring splits make one long stream.
 
     workspace = _workspace(8 * counters + 64 + threads * kernel.scratch_bytes + shared)
     arguments = FORWARD.pack(
         *(team.parallel, threads, workspace[1], counters, jobs, *routines, program.scale, program.keep_scale),
         *(q.data_ptr(), *q.stride(), k.data_ptr(), *k.stride(), v.data_ptr(), *v.stride()),
         *(out.data_ptr(), *out.stride(), 0 if stats is None else stats.data_ptr()),
-        *(kv_heads, group, queries, keys, job_rows, 0 if lse is None else lse.data_ptr(), splits, split_keys),
+        *(
+            kv_heads,
+            group,
+            queries,
+            keys,
+            job_rows,
+            0 if lse is None else lse.data_ptr(),
+            splits,
+            split_keys,
+            at_once,
+        ),
     )
     status = kernel.run(arguments, bindings.pack(program))
     _workspaces.append(workspace)
@@ -132,6 +150,10 @@ def backward(
     group = heads // kv_heads
     rows, units = group * queries, batch * kv_heads
     kernel, (routines, bindings) = _kernel("backward", q.dtype, dim, v_dim), _routines(program.text, slots)
+    if layout_for(rows) == "decode":
+        # That layout sums a score in another order, and a weight is only right against a peak with its bits.
+        out, stats = torch.empty_like(out), torch.empty_like(stats)
+        forward(q, k, v, program, out, None, stats, "prefill")
 
     step = TILE_ROWS["backward"]
     cuts = max(-(-rows // JOB_ROWS["backward"]), -(-_BACKWARD_JOBS // units))

@@ -8,11 +8,13 @@ from typing import Any
 from polyhead.cpu import lanes
 from polyhead.cpu.arguments import BLOCK, CHUNK
 from polyhead.cpu.gemm import gemm
-from polyhead.cpu.operands import Across, Along, Format, Matrix
-from polyhead.cpu.tiles import Job, Tile
-from polyhead.cpu.values import Value
+from polyhead.cpu.operands import Across, Along, Matrix
+from polyhead.cpu.read_ahead import ReadAhead
+from polyhead.cpu.tiles import Block, Job, Tile
+from polyhead.cpu.values import Pointer, Value
 
-Accumulate = Callable[[Tile, Any, Any, Value], None]
+DEPTH = 128  # Longer dot products are summed in parts, which rounds less and keeps a panel in the cache.
+_LEAD_BYTES = 6144  # How far decoding reads ahead: enough to cover the latency of memory.
 
 
 def across_keys(tile: Tile, rows: Matrix, keys: Across, out: Matrix) -> None:
@@ -21,7 +23,17 @@ def across_keys(tile: Tile, rows: Matrix, keys: Across, out: Matrix) -> None:
     def left(row: Any, t: Value) -> Value:
         return rows.word(tile.first + row, t)
 
-    gemm(tile.code, keys.form.dot, (0, tile.rows), tile.columns, (0, keys.depth), left, keys, out.set)
+    code = tile.code
+    if keys.depth <= DEPTH:
+        gemm(code, keys.form.dot, (0, tile.rows), tile.columns, (0, keys.depth), left, keys, out.set)
+        return
+    with code.loop(0, keys.depth, DEPTH) as first:
+
+        def add(row: Any, column: Any, x: Value) -> None:
+            out.set(row, column, code.select(first == 0, x, out.get(row, column) + x))
+
+        depth = (first, code.min(first + DEPTH, keys.depth))
+        gemm(code, keys.form.dot, (0, tile.rows), tile.columns, depth, left, keys, add)
 
 
 def over_keys(tile: Tile, weights: Matrix, keys: Along, finish: Callable[[Any, Any, Value], None]) -> None:
@@ -33,10 +45,13 @@ def over_keys(tile: Tile, weights: Matrix, keys: Along, finish: Callable[[Any, A
 class Prefill:
     """Many rows: arithmetic is the limit, so each block of K and V is staged in the GEMM's best form."""
 
-    def __init__(self, job: Job, dtype: str, dim: int, v_dim: int) -> None:
-        self.weights = job.form
+    def __init__(self, job: Job, dim: int, v_dim: int) -> None:
         self._keys = Across(job.worker, job.form, BLOCK, dim)
         self._values = Along(job.worker, job.form, BLOCK, v_dim)
+        self._ahead = ReadAhead(job, dim, v_dim, level=2)
+
+    def enter(self, block: Block) -> None:
+        self._ahead.start(block, BLOCK, BLOCK, work_per_key=block.job.rows)
 
     def score(self, tile: Tile, queries: Matrix, scores: Matrix) -> None:
         def stage(key: Value, new: Value) -> None:
@@ -46,22 +61,35 @@ class Prefill:
         tile.stage(stage)
         across_keys(tile, queries, self._keys, scores)
 
-    def between_rows(self, tile: Tile, row: Value) -> None:
-        """Fetches the next block while this one is worked on."""
-        with tile.code.when(tile.first + row < BLOCK):
-            tile.block.prefetch("k", BLOCK + tile.first + row, self._keys.size)
-            tile.block.prefetch("v", BLOCK + tile.first + row, self._values.size)
+    def between_rows(self) -> None:
+        self._ahead.advance(BLOCK)
 
-    def attend(self, tile: Tile, weights: Matrix, accumulate: Accumulate) -> None:
-        over_keys(tile, weights, self._values, functools.partial(accumulate, tile))
+    def attend(self, tile: Tile, weights: Matrix, sums: Matrix, decays: Pointer) -> None:
+        def accumulate(row: Any, column: Any, weighted: Value) -> None:
+            sums.set(
+                tile.first + row,
+                column,
+                tile.code.fma(sums.get(tile.first + row, column), decays[row], weighted),
+            )
+
+        over_keys(tile, weights, self._values, accumulate)
 
 
 class Decode:
-    """Few rows: memory is the limit, so K and V are used straight from where they lie."""
+    """Few rows: memory is the limit, so K and V are used straight from where they lie, in order."""
 
-    def __init__(self, job: Job, dtype: str, dim: int, v_dim: int) -> None:
-        self.weights = Format(job.code, dtype, pairs=False)
+    def __init__(self, job: Job, dim: int, v_dim: int) -> None:
         self._code, self._form, self._dim, self._v_dim = job.code, job.form, dim, v_dim
+        self._columns = job.form.registers(v_dim)
+        self._ahead = ReadAhead(job, dim, v_dim, level=1)
+
+    def enter(self, block: Block) -> None:
+        # Keys are used in the first half of a block's time and values in the second, so keys lead by more.
+        lead = _LEAD_BYTES // max(self._ahead.row_bytes)
+        self._ahead.start(block, BLOCK // 2 + lead, lead, work_per_key=2 * block.job.rows * self._columns)
+
+    def between_rows(self) -> None:
+        """The products do the reading ahead."""
 
     def score(self, tile: Tile, queries: Matrix, scores: Matrix) -> None:
         """Dot products with the head dimension in the lanes, a register's worth of them summed at once."""
@@ -81,43 +109,45 @@ class Decode:
                         for total, query in zip(sums[c::wide], rows, strict=True):
                             total.set(form.dot(x, query, total.get()))
 
+                self._ahead.advance(code.lanes * self._columns)
                 code.in_steps(0, self._dim, [step], add)
                 found = lanes.fold_each([total.get() for total in sums], operator.add)
                 for r in range(tall):
                     scores.row(row + r)[key] = found.shuffle(range(r * wide, (r + 1) * wide))
-                with code.when(row == 0):
-                    for c in range(wide):
-                        tile.block.prefetch("v", key + c, self._v_dim)
 
         with code.loop(*tile.keys, CHUNK) as chunk:
             code.in_steps(0, tile.rows, (4, 2, 1), functools.partial(square, chunk))
 
-    def between_rows(self, tile: Tile, row: Value) -> None:
-        pass
+    def attend(self, tile: Tile, weights: Matrix, sums: Matrix, decays: Pointer) -> None:
+        code, form, source = self._code, self._form, tile.block.source("v")
+        with code.loop(0, tile.rows) as row:
+            for column in range(self._columns):
+                sums.set(row, column, sums.get(row, column) * decays[row])
 
-    def attend(self, tile: Tile, weights: Matrix, accumulate: Accumulate) -> None:
-        code, form, source = self._code, self.weights, tile.block.source("v")
-        columns = form.registers(self._v_dim)
-
-        def values(key: Value, column: Any, count: int) -> list[Value]:
-            # Only a block of columns known while building can end in a part of a register.
-            left = [
-                self._v_dim - (column + c) * code.lanes if isinstance(column, int) else code.lanes
-                for c in range(count)
-            ]
-            return [form.load_floats(source(key), (column + c) * code.lanes, left[c]) for c in range(count)]
-
-        finish = functools.partial(accumulate, tile)
-        whole = self._v_dim // code.lanes // code.isa.tile[1] * code.isa.tile[1]
-        for span in ((0, whole), (whole, columns)):
-            gemm(
-                code,
-                form.dot,
-                (0, tile.rows),
-                span,
-                tile.keys,
-                weights.word,
-                values,
-                finish,
-                row_steps=(4, 3, 2, 1),
+        def values(t: Value, column: Any, count: int) -> list[Value]:
+            # Only columns that are known while building can end in a part of a register.
+            size = self._v_dim - column * code.lanes if isinstance(column, int) else count * code.lanes
+            return form.load_along(
+                lambda key: source(key) + column * code.lanes, t, min(size, count * code.lanes)
             )
+
+        def pace(tall: int, wide: int) -> None:
+            self._ahead.advance(tall * wide * form.per_word)
+
+        whole = self._v_dim // code.lanes // code.isa.tile[1] * code.isa.tile[1]
+        stop = tile.keys[1] // form.per_word
+        with code.loop(tile.keys[0] // form.per_word, stop, CHUNK) as t:
+            for span in ((0, whole), (whole, self._columns)):
+                depth = (t, code.min(t + CHUNK, stop))
+                gemm(
+                    code,
+                    form.dot,
+                    (0, tile.rows),
+                    span,
+                    depth,
+                    weights.word,
+                    values,
+                    sums.add,
+                    (4, 3, 2, 1),
+                    pace,
+                )

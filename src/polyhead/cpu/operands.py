@@ -12,7 +12,7 @@ from polyhead.cpu.arguments import CHUNK
 from polyhead.cpu.code import Code
 from polyhead.cpu.gemm import Dot
 from polyhead.cpu.kernel import Worker
-from polyhead.cpu.values import F32, Pointer, Value
+from polyhead.cpu.values import F32, Pointer, Value, bits_of
 
 Source = Callable[[Any], Pointer]  # The address of the row with this number.
 
@@ -20,9 +20,10 @@ Source = Callable[[Any], Pointer]  # The address of the row with this number.
 class Format:
     """How the elements of a dtype become words."""
 
-    def __init__(self, code: Code, dtype: str, pairs: bool = True) -> None:
+    def __init__(self, code: Code, dtype: str) -> None:
         self.code, self.stored = code, lanes.STORED[dtype]
-        self.pairs = pairs and dtype == "bfloat16" and code.isa.pair_dot
+        self.pairs = dtype == "bfloat16" and code.isa.pair_dot
+        self.itemsize = bits_of(self.stored) // 8
         self.per_word = 2 if self.pairs else 1
         self.dot: Dot = lanes.pair_dot if self.pairs else code.fma
         self.degree = {"bfloat16": 3, "float16": 4, "float32": 5}[dtype]  # Of exp2, to match the rounding.
@@ -37,6 +38,19 @@ class Format:
         """A register of words from the elements `at` onwards, of which `count` exist."""
         x = row.load(at, self.code.lanes * self.per_word, count)
         return x.view(F32) if self.pairs else lanes.widen(x)
+
+    def load_along(self, source: Source, t: Value, size: int) -> list[Value]:
+        """Word `t` of a sum over the rows, for each of their first `size` elements."""
+        width, found = self.code.lanes, []
+        rows = [source(t * self.per_word + r) for r in range(self.per_word)]
+        for d in range(0, size, width * self.per_word):
+            words = [self.load_words(row, d, size - d) for row in rows]
+            if self.pairs:
+                even, odd = (x.view(self.stored) for x in words)
+                orders = (lanes.zip_order(width, half, half + 2 * width) for half in (0, width))
+                words = [even.shuffle(order, odd).view(F32) for order in orders]
+            found += words
+        return found[: self.registers(size)]
 
     def load_floats(self, row: Pointer, at: Any, count: int) -> Value:
         return lanes.widen(row.load(at, self.code.lanes, count))
@@ -130,16 +144,9 @@ class Along(Panel):
 
     def stage(self, first: Any, source: Source, count: Any = CHUNK) -> None:
         """`count` rows from `first` on, rounded up to whole words."""
-        form, width = self.form, self.lanes
+        form = self.form
         with self.code.loop(
             first // form.per_word, (first + count + (form.per_word - 1)) // form.per_word
         ) as t:
-            rows = [source(t * form.per_word + r) for r in range(form.per_word)]
-            for d in range(0, self.size, width * form.per_word):
-                words = [form.load_words(row, d, self.size - d) for row in rows]
-                if form.pairs:
-                    even, odd = (x.view(form.stored) for x in words)
-                    orders = (lanes.zip_order(width, half, half + 2 * width) for half in (0, width))
-                    words = [even.shuffle(order, odd).view(F32) for order in orders]
-                for column, x in zip(range(d // width, self.columns), words, strict=False):
-                    self._at(t, column)[0] = x
+            for column, x in enumerate(form.load_along(source, t, self.size)):
+                self._at(t, column)[0] = x

@@ -16,10 +16,8 @@ from polyhead.cpu.arguments import BLOCK, CHUNK, JOB_ROWS, PITCH, TILE_ROWS
 from polyhead.cpu.kernel import Worker
 from polyhead.cpu.operands import Format, Matrix, Source
 from polyhead.cpu.routines import EMPTY, FULL, WORDS
-from polyhead.cpu.values import BOOL, F32, I8, I16, I32, I64, Pointer, Value
+from polyhead.cpu.values import BOOL, F32, I16, I32, I64, Pointer, Value
 from polyhead.validate import MAX_HEAD_SIZE
-
-_LINE = 64  # Bytes.
 
 
 class Job:
@@ -107,14 +105,14 @@ class Block:
         so that a NaN in padding has no effect."""
         return lambda key: self.job._addresses[name][key].pointer(self.job.form.stored)
 
+    def addresses(self, name: str, key: Any) -> Value:
+        """Those of a chunk of rows of k or v, counted from this block's first."""
+        first = self.job._first_key[name]
+        step = getattr(self.job.worker, f"{name}_row") * first.itemsize
+        return first.address + (self.key + key) * step + self.code.iota(CHUNK) * step
+
     def was_staged(self, chunk: Value) -> Value:
         return self.job._staged[chunk] != 0
-
-    def prefetch(self, name: str, key: Any, size: int) -> None:
-        """Asks for a row of k or v, counted from this block's first."""
-        row = self.job._first_key[name] + (self.key + key) * getattr(self.job.worker, f"{name}_row")
-        for offset in range(0, size * row.itemsize, _LINE):
-            row.view(I8).prefetch(offset)
 
     @contextmanager
     def each_tile(self) -> Iterator["Tile"]:
@@ -169,10 +167,9 @@ class Tile:
                 new, key = ~self.block.was_staged(chunk), chunk * CHUNK
                 job._staged[chunk] = mark
                 for name, table in job._addresses.items():
-                    first = job._first_key[name]
-                    step = getattr(job.worker, f"{name}_row") * first.itemsize
-                    rows = first.address + (self.block.key + key) * step + code.iota(CHUNK) * step
-                    table[key] = code.select(seen.view(BOOL), rows, job.zeros.address)
+                    table[key] = code.select(
+                        seen.view(BOOL), self.block.addresses(name, key), job.zeros.address
+                    )
                 if stage_chunk is not None:
                     stage_chunk(key, new)
 

@@ -175,9 +175,9 @@ class Pointer:
     def _first(count: int, lanes: int) -> ir.Value:
         return vector(BOOL, lanes)([lane < count for lane in range(lanes)])
 
-    def prefetch(self, offset: Any = 0) -> None:
-        """Ask for a line in the second-level cache. Any address is harmless."""
-        self.code.call("llvm.prefetch.p0", VOID, self + offset, I32(0), I32(2), I32(1))
+    def prefetch(self, offset: Any = 0, level: int = 2) -> None:
+        """Ask for a line in the cache of this level. Any address is harmless."""
+        self.code.call("llvm.prefetch.p0", VOID, self + offset, I32(0), I32(4 - level), I32(1))
 
     def fetch_add(self, amount: int) -> Value:
         return Value(self.code, self.code.builder.atomic_rmw("add", self.ir, self.element(amount), "acq_rel"))
