@@ -24,6 +24,10 @@ def observed() -> bool:
     return bool(torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state())
 
 
+def without_values(x: torch.Tensor) -> bool:
+    return x.is_meta or isinstance(x, torch._subclasses.FakeTensor)
+
+
 def constant_when_compiled(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -27,6 +27,15 @@ def scaled_dot_product_attention(
             raise TypeError(f"{name} must be a tensor of shape (..., length, dim)")
     if attn_mask is not None and not isinstance(attn_mask, Tensor):
         raise TypeError(f"attn_mask is a {type(attn_mask).__name__}, expected a boolean or float tensor")
+    if attn_mask is not None and attn_mask.dtype != torch.bool and not attn_mask.is_floating_point():
+        raise TypeError(f"attn_mask has dtype {attn_mask.dtype}, expected torch.bool or a float")
+
+    offset = 0 if is_causal else None
+    if type(attn_mask).__name__ == "CausalBias":  # From torch.nn.attention.bias: a tensor without values.
+        if is_causal:
+            raise ValueError("attn_mask is a CausalBias and is_causal is True, expected only one of them")
+        offset = 0 if attn_mask.variant.name == "UPPER_LEFT" else None  # type: ignore[union-attr]
+        attn_mask, is_causal = None, True
 
     leading = None
     if not (query.dim() == key.dim() == value.dim() == 4 and key.shape[1] == value.shape[1]) or not (
@@ -38,7 +47,6 @@ def scaled_dot_product_attention(
     bias = attn_mask
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         mask, bias = masks.as_mask(attn_mask) if mask is None else mask & attn_mask, None
-    offset = 0 if is_causal else None
     out = attention(query, key, value, mask=mask, bias=bias, scale=scale, dropout=dropout_p, q_offset=offset)
     return out if leading is None else out.view(*leading, *out.shape[2:])
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from polyhead.graph.expr import Expr, Unfusable
+from polyhead.graph.rows import scalar
 
 
 class FallbackWarning(UserWarning):
@@ -54,12 +55,9 @@ class Site(NamedTuple):
         if not isinstance(self.k, Expr):
             return function(*args)
         tape, name = self.k.tape, "mask" if score is None else "score_mod"
+        tape.needs_gradients = score is not None and torch.is_grad_enabled()
         try:
-            result = function(*args)
-            if not isinstance(result, (Expr, Tensor, bool, int, float)):
-                raise TypeError(f"{name} must return a value for each position, got {type(result).__name__}")
-            result = tape.lift(result)
-            result.index  # noqa: B018  A tensor with indices still to come raises here.
+            result = _traced(name, function, args)
         except Unfusable as cause:
             message = f"{name} cannot be fused because it uses {cause}; it runs on the slower reference"
             warnings.warn(message, FallbackWarning, stacklevel=1)
@@ -67,9 +65,27 @@ class Site(NamedTuple):
             return tape.emit(
                 "call", torch.bool if score is None else score.dtype, args, len(tape.functions) - 1
             )
+        finally:
+            tape.needs_gradients = False
         if score is None and result.dtype != torch.bool:
             raise TypeError(f"mask must return a bool (True = may attend), got {result.dtype}")
         return result if score is None else result.cast(score.dtype)
+
+
+def _traced(name: str, function: Callable[..., Any], args: list[Expr]) -> Expr:
+    try:
+        result = function(*args)
+    except (TypeError, RuntimeError) as error:
+        if "Expr" not in str(error):
+            raise
+        # As `torch.tensor(q_idx)` does, something wanted a real tensor and named what it got instead.
+        raise Unfusable(f"a function that takes only real tensors ({error})") from error
+    if not isinstance(result, (Expr, Tensor, bool, int, float)):
+        raise TypeError(f"{name} must return a value for each position, got {type(result).__name__}")
+    result = args[0].tape.lift(scalar(result))
+    if result.ndim:
+        raise TypeError(f"{name} must return one value for each position, got shape {tuple(result.shape)}")
+    return result
 
 
 def check_broadcasts(name: str, tensor: Tensor, shape: Shape) -> None:

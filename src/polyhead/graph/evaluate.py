@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from polyhead import modes
 from polyhead.graph.nodes import FLOAT_FUNCTIONS, KINDS, Graph
 from polyhead.graph.program import Program, division_error, index_error
 
@@ -44,7 +45,7 @@ def evaluate(
         elif op == "load":
             result = _load(program.tensors[value[0]], args, live, dtype)
         elif op == "call":
-            result = _call_on_scalars(program.functions[value], args, dtype)
+            result = _call_on_scalars(program.functions[value], args, live, dtype)
         elif op == "cast":
             result = args[0].to(dtype)
         elif op == "narrow":
@@ -67,9 +68,16 @@ def _scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def _refuse(wrong: Tensor, live: Tensor | None, error: Callable[[], Exception]) -> None:
-    found = torch.func.debug_unwrap(wrong if live is None else wrong & live)  # Under vmap: in any sample.
-    if not found.is_meta and found.any():
+    wrong = wrong if live is None else wrong & live
+    if torch.compiler.is_compiling():  # A compiled graph can stop, but not with an error of our choice.
+        torch._assert_async(~wrong.any(), "a mask or score function indexes out of range or divides by zero")
+    elif _anywhere(wrong):
         raise error()
+
+
+def _anywhere(flags: Tensor) -> bool:
+    flags = torch.func.debug_unwrap(flags)  # Under vmap: in any sample.
+    return not modes.without_values(flags) and bool(flags.any())
 
 
 def _load(tensor: Tensor, indices: Sequence[Tensor], live: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -105,11 +113,19 @@ class _ScalarIndexing(TorchFunctionMode):
         return tensor[tuple(rest)]
 
 
-def _call_on_scalars(function: Callable[..., Any], args: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+def _call_on_scalars(
+    function: Callable[..., Any], args: Sequence[Tensor], live: Tensor | None, dtype: torch.dtype
+) -> Tensor:
     """`function` at every position, as if called on scalars: FlexAttention's contract."""
     spread = torch.broadcast_tensors(*args)
+    flat = [x.clone(memory_format=torch.contiguous_format).view(-1) for x in spread]  # It may write to them.
+    if live is not None:  # A position that is not live repeats one that is, so it cannot raise or give NaN.
+        if not _anywhere(live):
+            return args[0]
+        live = live.reshape(-1)
+        flat = [x.where(live, x[live.byte().argmax()[None]]) for x in flat]
     with _ScalarIndexing():
-        result = torch.vmap(function)(*(x.reshape(-1) for x in spread))
+        result = torch.vmap(function, randomness="different")(*flat)
     if result.numel() != spread[0].numel() or (dtype == torch.bool and result.dtype != dtype):
         raise TypeError(
             f"a mask function must return one bool and a score function one number for each position, "

@@ -31,6 +31,13 @@ class Unfusable(Exception):
     """A function used an operation that the graph lacks. The argument names it."""
 
 
+class NotScalar(Unfusable):
+    """A value has dimensions left. An element-wise function then tries again, one element at a time."""
+
+    def __init__(self, shape: torch.Size) -> None:
+        super().__init__(f"arithmetic on a tensor of shape {tuple(shape)}")
+
+
 class Tape:
     """Records nodes. Tensors and numbers are kept beside them, so that they never key a kernel."""
 
@@ -41,12 +48,25 @@ class Tape:
         self.integers: list[Any] = []
         self.reals: list[float] = []
         self.functions: list[Callable[..., Any]] = []
+        self.needs_gradients = False  # True while a score function that may be differentiated runs.
 
     def emit(self, op: str, dtype: torch.dtype, args: Sequence["Expr"] = (), value: Any = None) -> "Expr":
         if dtype not in _KIND_OF:
             raise Unfusable(f"the dtype {dtype}")
+        if self.needs_gradients and not torch.is_grad_enabled():
+            self.refuse_gradients(args)
         self.nodes.append((op, _KIND_OF[dtype], tuple([arg.index for arg in args]), value))
         return Expr(self, len(self.nodes) - 1, dtype)
+
+    def refuse_gradients(self, values: Sequence["Expr"]) -> None:
+        """Where grad mode is off, a value with a gradient loses it or gets one that the tape cannot see."""
+        wanted = {x.index for x in values}
+        for index in reversed(range(len(self.nodes))):
+            op, kind, args, value = self.nodes[index]
+            if index in wanted and kind.startswith("float") and op != "detach":
+                if op == "input" or (op == "load" and self.tensors[value[0]].requires_grad):
+                    raise Unfusable("`torch.no_grad` or a custom `autograd.Function`")
+                wanted.update(args)
 
     def input(self, name: str, dtype: torch.dtype = torch.int64) -> "Expr":
         return self.emit("input", dtype, (), name)
@@ -60,8 +80,10 @@ class Tape:
             return self.emit("number", dtype, (), len(self.reals) - 1)
         if not -(2**63) <= value < 2**63:
             raise OverflowError(f"a mask or score function uses {value}, which does not fit in 64 bits")
-        self.integers.append(value if isinstance(value, torch.SymInt) or type(value) is int else int(value))
-        return self.emit("number", dtype, (), len(self.integers) - 1)
+        if type(value) is not int and not isinstance(value, torch.SymInt):
+            value = int(bool(value) if dtype == torch.bool else value)
+        self.integers.append(value)
+        return self.emit("number", torch.int64, (), len(self.integers) - 1).cast(dtype)
 
     def load(self, tensor: Tensor, indices: Sequence["Expr"]) -> "Expr":
         if tensor.layout != torch.strided or tensor.dtype not in _KIND_OF:
@@ -73,7 +95,7 @@ class Tape:
         """`x`, a traced value, a one-element tensor or a number, as a traced value of `dtype`."""
         if isinstance(x, Tensor):
             if x.numel() != 1:
-                raise Unfusable(f"arithmetic on a whole tensor of shape {tuple(x.shape)}")
+                raise NotScalar(x.shape)
             x = self.load(x, [self.const(0, torch.int64) for _ in x.shape])
         elif not isinstance(x, Expr):
             return self.number(x, dtype or common_dtype([x]))
@@ -138,9 +160,13 @@ def apply(op: str, *args: Any, dtype: torch.dtype | None = None, gives: torch.dt
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[["Expr", Any], "Expr"]:
-    if reflected:
-        return lambda self, other: FUNCTIONS[name](other, self)
-    return lambda self, other: FUNCTIONS[name](self, other)
+    def operator(self: "Expr", other: Any) -> "Expr":
+        try:
+            return FUNCTIONS[name](other, self) if reflected else FUNCTIONS[name](self, other)
+        except NotScalar:
+            return call(name, (other, self) if reflected else (self, other), {})
+
+    return operator
 
 
 class Expr:
@@ -182,16 +208,22 @@ class Expr:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _call(_name_of(func), args, kwargs or {})
+        return call(_name_of(func), args, kwargs or {})
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         if name not in FUNCTIONS:
             raise Unfusable(f"`{name}`")
-        if name == "where":  # The method takes the condition second.
-            return lambda condition, other: FUNCTIONS["where"](condition, self, other)
-        return lambda *args, **kwargs: _call(name, (self, *args), kwargs)
+        return lambda *args, **kwargs: call(
+            "where_method" if name == "where" else name, (self, *args), kwargs
+        )
+
+    def __getitem__(self, key: Any) -> "Expr":
+        parts = [x for x in (key if isinstance(key, tuple) else [key]) if x is not Ellipsis]
+        if len(parts) > 1 or (parts and parts[0] is not None):
+            raise IndexError("too many indices: the arguments of a mask or score function are scalars")
+        return FUNCTIONS["unsqueeze"](self, 0) if parts else self
 
     def __bool__(self) -> NoReturn:
         raise TypeError(
@@ -205,6 +237,9 @@ class Expr:
             "than lists, and use torch's functions rather than those of `math`"
         )
 
+    __iter__: Any = __index__
+    item = tolist = __index__
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
     __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
@@ -223,28 +258,35 @@ class Expr:
     __hash__ = object.__hash__
 
     def __neg__(self) -> "Expr":
-        return apply("neg", self)
+        return call("neg", (self,), {})
 
     def __pos__(self) -> "Expr":
         return self
 
     def __abs__(self) -> "Expr":
-        return self if self.dtype == torch.bool else apply("abs", self)
+        return call("abs", (self,), {})
 
     def __invert__(self) -> "Expr":
-        return FUNCTIONS["bitwise_not"](self)
+        return call("bitwise_not", (self,), {})
 
 
 @modes.constant_when_compiled
 def _name_of(function: Any) -> str:
-    name = function.__name__
+    if function is Tensor.where:
+        return "where_method"
+    name = function.__name__.removesuffix(".default")
     return name.strip("_") if name.startswith("__") else name.removeprefix("special_")
 
 
-def _call(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call(name: str, args: Sequence[Any], kwargs: dict[str, Any], unroll: bool = True) -> Any:
+    """Record PyTorch's function `name`."""
     if name not in FUNCTIONS:
         raise Unfusable(f"`{name}`")
     try:
         return FUNCTIONS[name](*args, **kwargs)
+    except NotScalar:
+        if not unroll or name in ("getitem", "embedding"):
+            raise
+        return FUNCTIONS["_each"](name, args, kwargs)
     except TypeError as error:  # PyTorch takes arguments that we do not, or will say what is wrong.
         raise Unfusable(f"`{name}` with these arguments") from error

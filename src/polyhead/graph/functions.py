@@ -6,7 +6,16 @@ from typing import Any
 
 import torch
 
-from polyhead.graph.expr import FUNCTIONS, Expr, Unfusable, apply, common_dtype, float_dtype, tape_of
+from polyhead.graph.expr import (
+    FUNCTIONS,
+    Expr,
+    NotScalar,
+    Unfusable,
+    apply,
+    common_dtype,
+    float_dtype,
+    tape_of,
+)
 from polyhead.graph.nodes import FLOAT_FUNCTIONS
 
 
@@ -76,8 +85,16 @@ def _div(input: Any, other: Any, rounding_mode: str | None = None) -> Expr:
         raise Unfusable(f"division of {dtype} with rounding_mode={rounding_mode!r}")
     x, y = _unified(input, other)
     if dtype.is_floating_point:
-        return (x / y).trunc() if rounding_mode == "trunc" else ((x - x % y) / y).round()
+        if rounding_mode == "trunc":
+            return (x / y).trunc()
+        rest = _fmod(x, y)
+        return where(y == 0, x / y, ((x - rest) / y).round() - _opposed(rest, y).cast(dtype)).detach()
     return apply("floordiv", x if rounding_mode == "floor" else x - _fmod(x, y), y)
+
+
+def _opposed(rest: Expr, divisor: Expr) -> Expr:
+    """Whether a truncated division's remainder has the wrong sign for a floored one."""
+    return (rest != 0) & ((rest < 0) != (divisor < 0))
 
 
 def _remainder(input: Any, other: Any) -> Expr:
@@ -85,7 +102,7 @@ def _remainder(input: Any, other: Any) -> Expr:
     if not x.dtype.is_floating_point:
         return _arithmetic("mod")(x, y)
     rest = _fmod(x, y)
-    return where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
+    return where(_opposed(rest, y), rest + y, rest)
 
 
 def _fmod(input: Any, other: Any) -> Expr:
@@ -94,6 +111,12 @@ def _fmod(input: Any, other: Any) -> Expr:
         return apply("fmod", x, y)
     rest = abs(x) % abs(y)
     return where(x < 0, -rest, rest)
+
+
+def _neg(input: Expr) -> Expr:
+    if input.dtype == torch.bool:
+        raise Unfusable("`-` on a bool")
+    return apply("neg", input)
 
 
 def _pow(input: Any, exponent: Any) -> Expr:
@@ -107,10 +130,14 @@ def _clamp(input: Any, min: Any = None, max: Any = None) -> Expr:
     # At a bound PyTorch's clamp passes the whole gradient on, where its maximum would pass half.
     x = tape_of([input, min, max]).lift(input, common_dtype([y for y in (input, min, max) if y is not None]))
     if min is not None:
-        x = where(x < min, min, x) if x.dtype.is_floating_point else maximum(x, min)
+        x = where(_or_nan(x < min, min), min, x) if x.dtype.is_floating_point else maximum(x, min)
     if max is not None:
-        x = where(x > max, max, x) if x.dtype.is_floating_point else minimum(x, max)
+        x = where(_or_nan(x > max, max), max, x) if x.dtype.is_floating_point else minimum(x, max)
     return x
+
+
+def _or_nan(flag: Expr, bound: Any) -> Expr:
+    return flag | (bound != bound) if isinstance(bound, (Expr, torch.Tensor)) else flag
 
 
 def _extreme(pick: Callable[..., Expr]) -> Callable[..., Expr]:
@@ -150,24 +177,61 @@ def _logaddexp(input: Any, other: Any) -> Expr:
     return maximum(x, y) + (-abs(where(x == y, 0, x - y))).exp().log1p()
 
 
-def _to(input: Any, *args: Any, **kwargs: Any) -> Expr:
-    x = tape_of([input, *args]).lift(input)
-    for target in (*args, kwargs.get("dtype")):
-        if isinstance(target, (Expr, torch.Tensor)):
-            return x.stored_as(target.dtype)
-        if isinstance(target, torch.dtype):
-            return x.stored_as(target)
-    return x
+def _atan2(input: Any, other: Any) -> Expr:
+    y, x = _unified(input, other, float_dtype([input, other]))
+    corner = y.isinf() & x.isinf()
+    y, x = where(corner, y.sign(), y), where(corner, x.sign(), x)
+    steep = abs(y) > abs(x)  # The smaller is divided by the larger, which keeps the gradient finite.
+    larger = where(steep, y, x)
+    angle = (where(steep, x, y) / where(larger == 0, 1, larger)).atan()
+    half_turn = where(y < 0, -math.pi, math.pi)
+    return where(steep, half_turn / 2 - angle, where(x < 0, angle + half_turn, angle))
 
 
-def _full_like(input: Expr, fill_value: Any, dtype: torch.dtype | None = None, device: Any = None) -> Expr:
-    return input.tape.lift(fill_value, dtype or input.dtype)
+def _hardtanh(input: Expr, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Expr:
+    return where(input <= min_val, min_val, where(input >= max_val, max_val, input))
+
+
+def _nan_to_num(input: Expr, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Expr:
+    if not input.dtype.is_floating_point:
+        return input
+    largest = torch.finfo(input.dtype).max
+    x = where(input == math.inf, largest if posinf is None else posinf, input)
+    return where(input != input, nan, where(input == -math.inf, -largest if neginf is None else neginf, x))
+
+
+def _to(input: Any, *args: Any, **kwargs: Any) -> Any:
+    dtype = input.dtype
+    for target in (*args, *kwargs.values()):
+        if isinstance(target, (Expr, torch.Tensor, torch.dtype)):
+            dtype = target if isinstance(target, torch.dtype) else target.dtype
+        elif isinstance(target, type) or (isinstance(target, str) and target.startswith("torch.")):
+            raise Unfusable(f"a conversion to {target} rather than to a torch.dtype")
+    return input.stored_as(dtype) if isinstance(input, Expr) else input.to(dtype)
+
+
+def _clone(input: Expr) -> Expr:
+    if input.tape.needs_gradients and not torch.is_grad_enabled():
+        input.tape.refuse_gradients([input])
+    return input
+
+
+def _new_tensor(input: Expr, data: Any, dtype: torch.dtype | None = None, device: Any = None) -> Expr:
+    if isinstance(data, (list, tuple)):
+        raise Unfusable("`new_tensor` of a list")
+    return input.tape.lift(data, dtype or input.dtype)
+
+
+def _full_like(input: Any, fill_value: Any, dtype: torch.dtype | None = None, device: Any = None) -> Expr:
+    if input.shape:
+        raise NotScalar(input.shape)
+    return tape_of([input, fill_value]).lift(fill_value, dtype or input.dtype)
 
 
 def _new_full(input: Expr, size: Any, fill_value: Any, **options: Any) -> Expr:
     if tuple(size) not in ((), (1,)):
         raise Unfusable(f"a new tensor of shape {tuple(size)}")
-    return _full_like(input, fill_value, **options)
+    return _new_tensor(input, fill_value, **options)
 
 
 def _cast_to(dtype: torch.dtype) -> Callable[[Expr], Expr]:
@@ -185,8 +249,8 @@ FUNCTIONS.update(
         "remainder": _remainder,
         "fmod": _fmod,
         "pow": _pow,
-        "neg": lambda input: -input,
-        "abs": lambda input: abs(input),
+        "neg": _neg,
+        "abs": lambda input: input if input.dtype == torch.bool else apply("abs", input),
         "sign": lambda input: (input > 0).cast(input.dtype) - (input < 0).cast(input.dtype),
         "square": lambda input: input * input,
         "reciprocal": lambda input: 1 / input,
@@ -200,6 +264,7 @@ FUNCTIONS.update(
         "clamp_max": lambda input, max: _clamp(input, max=max),
         "lerp": lambda input, end, weight: input + weight * (end - input),
         "where": where,
+        "where_method": lambda input, condition, other: where(condition, input, other),
         "masked_fill": lambda input, mask, value: where(
             mask, tape_of([input, mask]).lift(value, input.dtype), input
         ),
@@ -209,6 +274,9 @@ FUNCTIONS.update(
         "ge": _comparison("le", swap=True),
         "isnan": lambda input: input != input,
         "isinf": lambda input: abs(input) == math.inf,
+        "isneginf": lambda input: input == -math.inf,
+        "isposinf": lambda input: input == math.inf,
+        "nan_to_num": _nan_to_num,
         "isfinite": lambda input: abs(input) < math.inf,
         **{f"bitwise_{op}": _bitwise(op) for op in ("and", "or", "xor", "not")},
         **{f"logical_{op}": _logical(op) for op in ("and", "or", "xor", "not")},
@@ -223,6 +291,8 @@ FUNCTIONS.update(
         # Transcendental functions and activations
         "log10": lambda input: input.log() / math.log(10),
         "logaddexp": _logaddexp,
+        "logit": lambda input: (input / (1 - input)).log(),
+        "atan2": _atan2,
         "tan": lambda input: input.sin() / input.cos(),
         "sinh": lambda input: (input.expm1() - (-input).expm1()) / 2,
         "cosh": lambda input: (input.exp() + (-input).exp()) / 2,
@@ -234,7 +304,8 @@ FUNCTIONS.update(
         "leaky_relu": lambda input, negative_slope=0.01, inplace=False: where(
             input > 0, input, input * negative_slope
         ),
-        "hardtanh": lambda input, min_val=-1.0, max_val=1.0, inplace=False: _clamp(input, min_val, max_val),
+        "hardtanh": _hardtanh,
+        "relu6": lambda input, inplace=False: _hardtanh(input, 0.0, 6.0),
         "elu": _elu,
         "gelu": _gelu,
         "silu": lambda input, inplace=False: input * _sigmoid(input),
@@ -248,11 +319,15 @@ FUNCTIONS.update(
         "bfloat16": _cast_to(torch.bfloat16),
         "float": _cast_to(torch.float32),
         "double": _cast_to(torch.float64),
-        "clone": lambda input: input,
+        "clone": _clone,
+        "size": lambda input, dim=None: input.shape if dim is None else input.shape[dim],
+        "dim": lambda input: input.ndim,
+        "is_floating_point": lambda input: input.dtype.is_floating_point,
         "detach": lambda input: apply("detach", input),
         "full_like": _full_like,
         "zeros_like": lambda input, **options: _full_like(input, 0, **options),
         "ones_like": lambda input, **options: _full_like(input, 1, **options),
+        "new_tensor": _new_tensor,
         "new_full": _new_full,
         "new_zeros": lambda input, size, **options: _new_full(input, size, 0, **options),
         "new_ones": lambda input, size, **options: _new_full(input, size, 1, **options),
@@ -283,6 +358,7 @@ _ALIASES = {
     "atan": "arctan",
     "sigmoid": "expit",
     "to": "type type_as",
-    "clone": "contiguous squeeze",
+    "atan2": "arctan2",
+    "clone": "contiguous",
 }
 FUNCTIONS.update({alias: FUNCTIONS[name] for name, aliases in _ALIASES.items() for alias in aliases.split()})

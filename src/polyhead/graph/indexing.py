@@ -1,15 +1,16 @@
 """Indexing captured tensors with traced values."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from polyhead.graph.expr import FUNCTIONS, Expr, Tape, Unfusable, tape_of
+from polyhead.graph.rows import Vector
 
 
-class Part(Expr):
+class Part(Vector):
     """A captured tensor with some of its indices given, as in the first half of `table[h][q]`."""
 
     def __init__(self, tape: Tape, tensor: Tensor, indices: list[Expr | None]) -> None:
@@ -17,10 +18,6 @@ class Part(Expr):
         self.dtype = tensor.dtype
         self._tensor = tensor
         self._indices = indices
-
-    @property
-    def index(self) -> NoReturn:  # type: ignore[override]
-        raise Unfusable("arithmetic on a row of a captured tensor")
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
@@ -37,18 +34,20 @@ class Part(Expr):
         if len(given) > len(free):
             raise IndexError(f"too many indices for a captured tensor of shape {tuple(self._tensor.shape)}")
         indices = list(self._indices)
+        tensor = self._tensor
         for dim, index in zip(free, given, strict=False):
-            indices[dim] = self._as_index(index)
+            if not isinstance(index, slice):
+                indices[dim] = self._as_index(index)
+            elif any(isinstance(bound, Expr) for bound in (index.start, index.stop, index.step)):
+                raise Unfusable("a slice with traced bounds")
+            elif index != slice(None):
+                tensor = tensor[(*[slice(None)] * dim, index)]
         complete = [index for index in indices if index is not None]
         if len(complete) < len(indices):
-            return Part(self.tape, self._tensor, indices)
-        return self.tape.load(self._tensor, complete)
+            return Part(self.tape, tensor, indices)
+        return self.tape.load(tensor, complete)
 
-    def _as_index(self, index: Any) -> Expr | None:
-        if isinstance(index, slice):
-            if index.start is None and index.stop is None and index.step is None:
-                return None
-            raise Unfusable("slicing a captured tensor")
+    def _as_index(self, index: Any) -> Expr:
         traced = self.tape.lift(index)
         if traced.dtype not in (torch.int64, torch.int32):
             raise Unfusable(f"an index of dtype {traced.dtype}")
@@ -68,7 +67,9 @@ def _embedding(index: Expr, table: Tensor, **options: Any) -> Expr:
     return _getitem(table, index)
 
 
-FUNCTIONS.update(getitem=_getitem, embedding=_embedding)
+FUNCTIONS.update(
+    getitem=_getitem, embedding=_embedding, take=lambda input, index: _getitem(input.reshape(-1), index)
+)
 
 
 class TupleIndexing(TorchFunctionMode):
