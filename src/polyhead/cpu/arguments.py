@@ -4,6 +4,7 @@ import struct
 
 BLOCK = 128  # Keys in a tile.
 CHUNK = 16  # Keys in a word of mask bits, and the grain at which a tile is trimmed to its visible keys.
+LINE = 64  # Bytes in a cache line.
 PITCH = BLOCK + CHUNK  # Floats from one row of a tile to the next; off a power of two, to spare the cache.
 TILE_ROWS = {"prefill": 48, "decode": 16, "backward": 96}
 JOB_ROWS = {"prefill": 384, "decode": 16, "backward": 384}  # The most rows that share the staged keys.
@@ -42,6 +43,7 @@ BACKWARD = Layout(
     "grad_lse",
     "sums",
     "slots",
+    "abreast",
     "follows",
     "tables",
     "table_size",

@@ -35,7 +35,8 @@ def _backward(worker: Worker, dtype: str, dim: int, v_dim: int) -> None:
     ahead = ReadAhead(job, dim, v_dim, level=2)
     own_tables = worker.tables.pointer(F64) + (worker.thread + 1) * worker.table_size
 
-    with worker.each_job() as index:
+    with worker.each_job() as claim:
+        index = _dealt(job, claim)
         job.start(index)
         rows.stage()
         sums.start(index)
@@ -76,12 +77,23 @@ def _backward(worker: Worker, dtype: str, dim: int, v_dim: int) -> None:
         rows.write()
         sums.finish(index)
         with code.when(worker.table_size > 0):
-            with code.when(index > 0):
-                worker.wait(index - 1, _DONE)
+            with code.when(claim > 0):
+                worker.wait(_dealt(job, claim - 1), _DONE)
             with code.loop(0, worker.table_size) as at:
                 tables = worker.tables.pointer(F64)
                 tables[at], own_tables[at] = tables[at] + own_tables[at], 0.0
         (worker.progress + index).release(_DONE)
+
+
+def _dealt(job: Job, claim: Value) -> Value:
+    """The job that is handed out at this turn: those of `abreast` heads alternate."""
+    worker = job.worker
+    first = claim // (worker.abreast * job.per_head) * worker.abreast
+    heads, rest = (
+        job.code.min(worker.abreast, worker.jobs // job.per_head - first),
+        claim - first * job.per_head,
+    )
+    return (first + rest % heads) * job.per_head + rest // heads
 
 
 def _over_rows(tile: Tile, by_row: Pointer, rows: Along, out: Matrix) -> None:

@@ -9,6 +9,9 @@ from polyhead.graph.program import Program
 
 _NOTHING = ctypes.create_string_buffer(8)  # What an empty tensor, which has no address, points at.
 
+# A load by all of these reads each element once, so its gradient needs no sums and keeps the tensor's dtype.
+ALL_AXES = frozenset("bhqk")
+
 
 class Bindings:
     """The scale, the reals, the integers, then each tensor's address, sizes and strides. Last, described

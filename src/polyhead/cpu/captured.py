@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from polyhead.cpu import lanes
 from polyhead.cpu.arguments import BLOCK, CHUNK
-from polyhead.cpu.values import BOOL, I8, I16, I32, I64, Pointer, Value
+from polyhead.cpu.values import BOOL, F32, F64, I8, I16, I32, I64, Pointer, Value
 
 _STORED = {**lanes.STORED, "bool": I8, "uint8": I8, "int8": I8, "int16": I16, "int32": I32, "int64": I64}
 
@@ -126,18 +126,22 @@ def add(
     code = tensor.code
     x = code.select(live, x, 0.0)
 
+    def add_at(offset: Value, part: Value) -> None:
+        old = data.load(offset, part.lanes)
+        data[offset] = (
+            old + part.to(F64) if old.element == F64 else lanes.narrow(lanes.widen(old) + part, old.element)
+        )
+
     def run(offset: Value, step: int) -> None:
-        if step == 0:
-            data[offset] = data[offset] + lanes.fold(x, operator.add).to(data.element)
-        else:
-            data[offset] = data.load(offset, CHUNK) + _in_order(x, step).to(data.element)
+        add_at(offset, _in_order(x, step) if step else lanes.fold(x, operator.add))
+        if step:
             data.prefetch(offset + step * BLOCK)
 
     def scattered(place: Place) -> None:
-        offsets, parts = code.array(I64, CHUNK), code.array(data.element, CHUNK)
-        offsets[0], parts[0] = code.select(live & ~place.outside, place.offset, -1), x.to(data.element)
+        offsets, parts = code.array(I64, CHUNK), code.array(F32, CHUNK)
+        offsets[0], parts[0] = code.select(live & ~place.outside, place.offset, -1), x
         with code.loop(0, CHUNK) as lane, code.when(offsets[lane] >= 0):
-            data[offsets[lane]] = data[offsets[lane]] + parts[lane]
+            add_at(offsets[lane], parts[lane])
 
     if indices:
         tensor.visit(start, indices, ramp, run, scattered)

@@ -30,6 +30,7 @@ def _forward(worker: Worker, layout: str, dtype: str, dim: int, v_dim: int) -> N
         with code.loop(0, job.rows) as row:
             queries.stage(form, row, job.row("q", row), dim)
             softmax.reset(row)
+            job.prefetch("out", row, v_dim)
 
         start = index % worker.splits * worker.split_keys
         with job.each_block(start, code.min(start + worker.split_keys, worker.keys)) as block:

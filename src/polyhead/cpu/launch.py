@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from polyhead.cpu import isa, jit
+from polyhead.cpu import isa, jit, memory
 from polyhead.cpu.arguments import (
     BACKWARD,
     BLOCK,
@@ -21,7 +21,7 @@ from polyhead.cpu.arguments import (
     ROUTINES,
     TILE_ROWS,
 )
-from polyhead.cpu.bindings import Bindings, owns_rows
+from polyhead.cpu.bindings import ALL_AXES, Bindings, owns_rows
 from polyhead.cpu.threads import team
 from polyhead.graph.gradient import differentiate
 from polyhead.graph.nodes import parse
@@ -31,9 +31,7 @@ from polyhead.operators import new_output
 _WORK_PER_THREAD = 2**18  # Multiply-adds below which another thread costs more than it saves.
 _JOBS_PER_THREAD = 6  # Enough that threads finish together.
 _SPLIT_ROWS, _SPLIT_KEYS, _SPLIT_JOBS = 128, 512, 64  # Few rows split their keys, at most so finely.
-_BACKWARD_JOBS = 16
-
-_workspaces: list[tuple[Any, int, int]] = []  # Idle ones: the memory, its address and its size.
+_BACKWARD_JOBS, _TABLE_HEADS = 16, 4
 
 
 class _Kernel:
@@ -60,17 +58,6 @@ def _routines(text: str, slots: tuple[int, ...] | None = None) -> tuple[list[int
     if slots is not None and graph.score is not None:
         addresses[-1:] = jit.load(isa.required(), "routines.build_gradient", text, slots, names=ROUTINES[-1:])
     return addresses, Bindings(graph, slots or ())
-
-
-def _workspace(size: int) -> tuple[Any, int, int]:
-    try:
-        workspace = _workspaces.pop()
-        if workspace[2] >= size:
-            return workspace
-    except IndexError:
-        pass
-    memory = ctypes.create_string_buffer(size)
-    return memory, ctypes.addressof(memory), size
 
 
 def _fault(status: int, program: Program) -> Exception:
@@ -112,11 +99,11 @@ def forward(
     threads = min(threads, jobs)
     at_once = -(-jobs // (4 * threads)) if splits > 1 else 1  # Neighbouring splits make one long stream.
 
-    workspace = _workspace(8 * counters + 64 + threads * kernel.scratch_bytes + shared)
+    workspace = memory.borrow(8 * counters + 64 + threads * kernel.scratch_bytes + shared)
     arguments = FORWARD.pack(
         *(team.parallel, threads, workspace[1], counters, jobs, *routines, program.scale, program.keep_scale),
         *(q.data_ptr(), *q.stride(), k.data_ptr(), *k.stride(), v.data_ptr(), *v.stride()),
-        *(out.data_ptr(), *out.stride(), 0 if stats is None else stats.data_ptr()),
+        *(memory.in_huge_pages(out).data_ptr(), *out.stride(), 0 if stats is None else stats.data_ptr()),
         *(
             kv_heads,
             group,
@@ -130,7 +117,7 @@ def forward(
         ),
     )
     status = kernel.run(arguments, bindings.pack(program))
-    _workspaces.append(workspace)
+    memory.give_back(workspace)
     if status:
         raise _fault(status, program)
 
@@ -171,20 +158,23 @@ def backward(
     elif "b" in captured.shared_along:
         follows = per_head * kv_heads
 
-    ring = min(units, -(-threads // per_head) + 1 + threads // 2)
+    # Neighbouring jobs of a head wait for each other, so heads are dealt out side by side. That order is
+    # also the order of the sums into tables, where it must not depend on the threads.
+    abreast = 1 if 0 < follows <= per_head else _TABLE_HEADS if captured.tables.numel() else threads
+    ring = min(units, abreast + threads)
     sums = q.new_empty(ring * keys * (dim + v_dim + 2 * CHUNK), dtype=torch.float32)
-    grads = [new_output(x, x) for x in (q, k, v)]
-    workspace = _workspace(8 * jobs + 64 + threads * kernel.scratch_bytes)
+    grads = [memory.in_huge_pages(new_output(x, x)) for x in (q, k, v)]
+    workspace = memory.borrow(8 * jobs + 64 + threads * kernel.scratch_bytes)
     arguments = BACKWARD.pack(
         *(team.parallel, threads, workspace[1], jobs, jobs, *routines, program.scale, program.keep_scale),
         *(word for x in (q, k, v, out) for word in (x.data_ptr(), *x.stride())),
         *(stats.data_ptr(), kv_heads, group, queries, keys, job_rows),
         *(word for x in (grad_out, *grads) for word in (x.data_ptr(), *x.stride())),
-        *(0 if grad_lse is None else grad_lse.data_ptr(), sums.data_ptr()),
-        *(ring, follows, captured.tables.data_ptr(), captured.tables.shape[1]),
+        *(0 if grad_lse is None else grad_lse.data_ptr(), memory.in_huge_pages(sums).data_ptr()),
+        *(ring, abreast, follows, captured.tables.data_ptr(), captured.tables.shape[1]),
     )
     status = kernel.run(arguments, bindings.pack(program, captured.words))
-    _workspaces.append(workspace)
+    memory.give_back(workspace)
     if status:
         raise _fault(status, program)
     return grads + captured.results()
@@ -209,7 +199,13 @@ class _CapturedGradients:
         self.words: list[int] = []
         self._sums = []
         for slot, x, table in zip(slots, self._tensors, self.tables[0].split(sizes), strict=False):
-            total = x.new_zeros(x.shape, dtype=torch.float32) if slot in by_row else table.view(x.shape)
+            total = (
+                memory.in_huge_pages(
+                    x.new_empty(x.shape, dtype=x.dtype if by_row[slot] == ALL_AXES else torch.float32)
+                ).zero_()
+                if slot in by_row
+                else table.view(x.shape)
+            )
             self.words += (
                 total.data_ptr() if slot in by_row else int(total.storage_offset()),
                 *x.shape,

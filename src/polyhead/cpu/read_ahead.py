@@ -1,11 +1,10 @@
-"""Prefetches K and V at the pace of the arithmetic, so that neither memory nor the core waits for the other."""
+"""Prefetches K and V at the pace of the arithmetic, so that memory and the core work side by side."""
 
 from typing import Any
 
+from polyhead.cpu.arguments import LINE
 from polyhead.cpu.tiles import Block, Job
 from polyhead.cpu.values import I8
-
-_LINE = 64  # Bytes.
 
 
 class ReadAhead:
@@ -27,7 +26,7 @@ class ReadAhead:
     def advance(self, work: int) -> None:
         self._credit.set(self._credit.get() + work)
         with self._code.repeat(lambda: self._credit.get() >= self._cost):
-            for offset in range(0, max(self.row_bytes), _LINE):
+            for offset in range(0, max(self.row_bytes), LINE):
                 for row, size in zip(self._rows, self.row_bytes, strict=True):
                     if offset < size:
                         row.get().pointer(I8).prefetch(offset, self._level)

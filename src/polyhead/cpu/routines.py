@@ -18,7 +18,7 @@ from typing import Any
 
 from polyhead.cpu import captured, lanes
 from polyhead.cpu.arguments import BLOCK, CHUNK, PITCH
-from polyhead.cpu.bindings import Bindings, owns_rows
+from polyhead.cpu.bindings import ALL_AXES, Bindings, owns_rows
 from polyhead.cpu.code import Code
 from polyhead.cpu.scope import RowTable, Scope
 from polyhead.cpu.values import BOOL, F32, F64, I16, I64, Value
@@ -202,6 +202,12 @@ def build_gradient(code: Code, text: str, slots: tuple[int, ...]) -> None:
             scope.known["grad"] = grads.load(offset, CHUNK)
             grads[offset] = code.select(live, scope[of_score], 0.0)
             for load, part in loads:
-                tensor = scope.gradients[graph.nodes[load].value[0]]
-                data = tensor.address.pointer(F32) if owns_rows(graph, load) else tables + tensor.address
+                slot, dtype = graph.nodes[load].value
+                tensor = scope.gradients[slot]
+                if owns_rows(graph, load):
+                    data = tensor.address.pointer(
+                        lanes.STORED[dtype] if graph.indexed_by(load) == ALL_AXES else F32
+                    )
+                else:
+                    data = tables + tensor.address
                 captured.add(tensor, data, *scope.locate(load, tensor), scope[part], live)

@@ -12,7 +12,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from polyhead.cpu.arguments import BLOCK, CHUNK, JOB_ROWS, PITCH, TILE_ROWS
+from polyhead.cpu.arguments import BLOCK, CHUNK, JOB_ROWS, LINE, PITCH, TILE_ROWS
 from polyhead.cpu.kernel import Worker
 from polyhead.cpu.operands import Format, Matrix, Source
 from polyhead.cpu.routines import EMPTY, FULL, WORDS
@@ -59,6 +59,11 @@ class Job:
     def row(self, name: str, row: Value) -> Pointer:
         """One of the job's rows in q or a tensor shaped like it."""
         return self.worker.row(name, self.form.stored, self.b, self.heads[row], self.queries[row])
+
+    def prefetch(self, name: str, row: Value, size: int) -> None:
+        start = self.row(name, row)
+        for at in range(0, size, LINE // start.itemsize):
+            start.prefetch(at)
 
     def row_number(self, row: Value) -> Value:
         """Where the row is in a contiguous (batch, heads, queries) tensor."""
