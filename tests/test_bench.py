@@ -120,7 +120,7 @@ def test_polyhead_and_sdpa_are_right(spec):
     case, expected = result.case, {OURS: "ok", "sdpa": "unsupported" if "softcap" in spec else "ok"}
     expected |= {BUILT_IN: "ok"} if case.variant else {}
     expected |= {"rows": "ok"} if case.decoding else {}
-    assert {peer: outcome.status for peer, outcome in result.outcomes.items()} == expected
+    assert {peer: outcome.status for peer, outcome in result.outcomes.items()} == expected, result.outcomes
     assert len(result.outcomes[OURS].rounds) == 3
 
 
@@ -173,6 +173,14 @@ def test_a_bad_peer_is_named_and_hides_no_other():
     assert [outcome.status for outcome in result.outcomes.values()] == statuses
     assert result.outcomes["tires"].note == "RuntimeError: worn out"
     assert result.best_peer == "sdpa"
+
+
+def test_bfloat16_does_not_pass_for_float16():
+    def rounds(*inputs):
+        return torch.nn.functional.scaled_dot_product_attention(*(x.bfloat16() for x in inputs)).half()
+
+    result = measure("1,2,41,16", {"rounds": fake(rounds), "sdpa": sdpa.ways}, torch.float16)
+    assert [outcome.status for outcome in result.outcomes.values()] == ["ok", "wrong", "ok"]
 
 
 def test_a_wrong_gradient_is_noticed():

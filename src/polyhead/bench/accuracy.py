@@ -47,13 +47,14 @@ class Truth:
             return Accuracy(None, False)
         if self.exact is None:
             return Accuracy(None, True)
-        tolerance = max(4 * torch.finfo(dtype).eps, 1e-4)
+        tolerance = max(2 * torch.finfo(dtype).eps, 1e-4)
         error, right = 0.0, True
         for index, (got, exact) in enumerate(zip(results, self.exact, strict=True)):
             of_keys = index in (2, 3)
             difference = (got if of_keys else got[:, :, self.rows]).detach().double() - exact
             error = max(error, float(difference.abs().max()))
-            right &= float(difference.norm()) <= tolerance * max(float(exact.norm()), 1.0)
+            size = max(float(exact.norm()), 1.0 if index else 0.0)  # A gradient can be exactly zero.
+            right &= float(difference.norm()) <= tolerance * size
         return Accuracy(error, right)
 
     def _formula(self) -> list[Tensor]:

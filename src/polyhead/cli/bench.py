@@ -36,14 +36,21 @@ _PEER_HELP = ", ".join(f"{name} ({source.title})" for name, source in peers.SOUR
 
 def bench(
     suites: Annotated[list[str] | None, typer.Argument(help=_SUITES_HELP, show_default=False)] = None,
-    shape: Annotated[list[str] | None, typer.Option("--shape", "-s", help=_SHAPE_HELP)] = None,
+    shape: Annotated[
+        list[str] | None, typer.Option("--shape", "-s", metavar="SHAPE", help=_SHAPE_HELP)
+    ] = None,
     dtype: Annotated[
-        list[str] | None, typer.Option("--dtype", "-d", help=_DTYPE_HELP, show_default="f32,bf16")
+        list[str] | None,
+        typer.Option("--dtype", "-d", metavar="NAMES", help=_DTYPE_HELP, show_default="f32,bf16"),
     ] = None,
     peer: Annotated[
         list[str] | None,
         typer.Option(
-            "--peer", "-p", help=f"{_PEER_HELP}, all or none. Repeat it, or use commas.", show_default="all"
+            "--peer",
+            "-p",
+            metavar="NAMES",
+            help=f"{_PEER_HELP}, all or none. Repeat it, or use commas.",
+            show_default="all",
         ),
     ] = None,
     match: Annotated[
@@ -51,10 +58,16 @@ def bench(
     ] = "",
     seconds: Annotated[
         float, typer.Option(help="Time to spend on timing a case. Each gets at least three rounds.")
-    ] = 2.0,
+    ] = 1.5,
     threads: Annotated[
         int | None,
-        typer.Option(min=1, max=1024, help="Threads for polyhead and every peer.", show_default="PyTorch's"),
+        typer.Option(
+            min=1,
+            max=1024,
+            metavar="N",
+            help="Threads for polyhead and every peer.",
+            show_default="PyTorch's",
+        ),
     ] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print one JSON document, times in seconds.")
@@ -63,7 +76,7 @@ def bench(
 ) -> None:
     """Time attention on this CPU, beside each installed peer.
 
-    All get the same inputs, dtype and number of threads, and take turns. A peer is shown with the fastest of its operators and layouts whose result agrees with float64 on sampled rows; with dropout, results are only checked to be finite. Compiling, building masks and converting layouts are not timed. The peers' telemetry is turned off.
+    All get the same inputs, dtype and number of threads, and take turns. A peer is shown with the fastest of its operators and layouts whose result agrees with float64 on sampled rows; with dropout, results are only checked to be finite. Compiling, building masks and converting layouts are not timed. OpenVINO decodes without its own stateful cache. The peers' telemetry is turned off.
 
     The limit is the measured peak FLOP/s, counting visible scores only, or the read bandwidth where K and V come from memory and that takes longer. The exit status is 1 if polyhead fails or is wrong on a case.
     """  # noqa: E501  The help keeps line breaks.

@@ -1,4 +1,8 @@
-"""Intel's OpenVINO, reading and writing PyTorch's tensors in place."""
+"""Intel's OpenVINO, reading and writing PyTorch's tensors in place.
+
+This is the stateless operation. OpenVINO decodes language models with another kernel, which owns its cache
+and lengthens it with every call, and so cannot repeat one case.
+"""
 
 import functools
 from typing import Any
@@ -26,7 +30,7 @@ def _runs(problem: Problem, arranged: layouts.Arranged) -> list[Run]:
     parameters = [opset13.parameter(list(x.shape), _TYPES[x.dtype]) for x in feeds[0]]
     node = opset13.scaled_dot_product_attention(*parameters, causal=arranged.is_causal)
     config = {
-        "INFERENCE_PRECISION_HINT": _TYPES[problem.dtype],  # By default float32 may run in bfloat16.
+        "INFERENCE_PRECISION_HINT": _precision(problem.dtype),
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "PERFORMANCE_HINT": "LATENCY",
         "ENABLE_HYPER_THREADING": True,  # Or it may take fewer threads than the others.
@@ -47,6 +51,13 @@ def _runs(problem: Problem, arranged: layouts.Arranged) -> list[Run]:
         return Run(call, lambda _: [out.view(problem.copies[0].q.shape)])
 
     return [run(feed) for feed in feeds]
+
+
+def _precision(dtype: torch.dtype) -> Any:
+    """OpenVINO would compute in bfloat16 by default, and in place of a float16 that the CPU lacks."""
+    native = _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    name = {torch.bfloat16: "BF16", torch.float16: "FP16"}.get(dtype)
+    return _TYPES[dtype] if name in native else ov.Type.f32
 
 
 def _feed(inputs: Inputs, mask: Tensor | None) -> list[Tensor]:
