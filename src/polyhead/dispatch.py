@@ -30,7 +30,7 @@ class Backend(Protocol):
         lse: Tensor | None,
         stats: Tensor | None,
     ) -> None:
-        """Fill `out` and, if given, the contiguous float32 `lse` and `stats`.
+        """Fill `out` and, each if given, the contiguous float32 `lse` and `stats`.
 
         `stats` holds two numbers a query, in a form of the back end's choice, for `backward`. The log-sum-exp
         alone would not do: beside a peak as large as `finfo.min` it loses the sum.
@@ -54,6 +54,8 @@ class Backend(Protocol):
 
 # The back end for each type of device.
 BACKENDS = {"cpu": "polyhead.cpu", "cuda": "polyhead.cuda"}
+
+_CPU = torch.device("cpu")
 
 
 @functools.cache
@@ -84,10 +86,12 @@ def refusal(q: Tensor, v: Tensor, program: Program) -> Refusal | None:
         return Refusal("a mask or score function computes in float64", surprising=True)
     if modes.forward_mode():
         return Refusal("forward-mode derivatives are not fused")
-    reason = _unsupported(q.device)
+    reason = (
+        _unsupported(BACKENDS["cpu"], _CPU) if q.is_cpu else _unsupported(BACKENDS[q.device.type], q.device)
+    )
     return None if reason is None else Refusal(reason, surprising=True)
 
 
 @modes.constant_when_compiled
-def _unsupported(device: torch.device) -> str | None:
-    return _load(BACKENDS[device.type]).refusal(device)
+def _unsupported(name: str, device: torch.device) -> str | None:
+    return _load(name).refusal(device)

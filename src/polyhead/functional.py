@@ -52,11 +52,7 @@ def attention(
     q, k, v, program = prepare(q, k, v, mask, bias, score_mod, scale, dropout, sinks, q_offset)
     if sinks is not None:
         return _with_sinks(*_attend(q, k, v, program), sinks)[0]
-    if not _direct(q, k, v, program):
-        return _attend(q, k, v, program)[0]
-    out = new_output(q, v)
-    dispatch.backend(q).forward(dense_rows(q), dense_rows(k), dense_rows(v), program, out, None, None)
-    return out
+    return _launch(q, k, v, program, None) if _direct(q, k, v, program) else _attend(q, k, v, program)[0]
 
 
 def attention_with_lse(
@@ -120,7 +116,16 @@ def _direct(q: Tensor, k: Tensor, v: Tensor, program: Program) -> bool:
     return dispatch.refusal(q, v, program) is None
 
 
+def _launch(q: Tensor, k: Tensor, v: Tensor, program: Program, lse: Tensor | None) -> Tensor:
+    out = new_output(q, v)
+    dispatch.backend(q).forward(dense_rows(q), dense_rows(k), dense_rows(v), program, out, lse, None)
+    return out
+
+
 def _attend(q: Tensor, k: Tensor, v: Tensor, program: Program) -> tuple[Tensor, Tensor]:
+    if _direct(q, k, v, program):
+        lse = q.new_empty(q.shape[:3], dtype=torch.float32)
+        return _launch(q, k, v, program, lse), lse
     refusal = dispatch.refusal(q, v, program)
     if refusal is None:
         return autograd.attend(q, k, v, program)

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, TypeAlias
 import torch
 from torch import Tensor
 
+from polyhead import modes
 from polyhead.site import Shape, Site, check_broadcasts
 from polyhead.validate import integers, positive
 
@@ -27,6 +28,8 @@ __all__ = [
 ]
 
 MaskLike: TypeAlias = "Mask | Tensor | Callable[..., Any]"
+# Rules compare with a number by a method, as in `s.k.lt(n)`, and negate by `logical_not`: on traced values,
+# torch.compile mishandles `<` with a symbolic number, and `~`.
 _LONGEST = 2**30  # No distance is larger, and the plan bounds numbers up to here.
 
 
@@ -43,7 +46,7 @@ class Mask:
         self.at = at
         self.checks = tuple(checks)
         self.fixed = fixed
-        self.traced: Any = None
+        self.traced: dict[Any, Any] = {}
 
     def __call__(self, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
         return self.at(Site.plain(b, h, q_idx, kv_idx))
@@ -63,7 +66,7 @@ class Mask:
     __rand__, __ror__ = __and__, __or__
 
     def __invert__(self) -> "Mask":
-        return Mask(lambda s: ~self.at(s), self.checks, self.fixed)
+        return Mask(lambda s: self.at(s).logical_not(), self.checks, self.fixed)
 
     def __bool__(self) -> NoReturn:
         raise TypeError(
@@ -80,6 +83,8 @@ def as_mask(mask: MaskLike) -> Mask:
                 f"mask has dtype {mask.dtype}, expected torch.bool (True = may attend); "
                 "pass an additive mask as `bias`"
             )
+        if mask.layout != torch.strided:
+            raise TypeError("mask is sparse, expected a dense tensor; see masks.blocks")
         return Mask(
             lambda s: s.read(mask), [lambda shape: check_broadcasts("mask", mask, shape)], fixed=False
         )
@@ -153,7 +158,7 @@ def causal() -> Mask:
 def window(n: int) -> Mask:
     """A query sees keys with `|i - j| < n`: `causal() & window(n)` leaves n keys, its own included."""
     n = _count("window's n", n)
-    return Mask(lambda s: abs(s.position - s.k) < n)
+    return Mask(lambda s: abs(s.position - s.k).lt(n))
 
 
 def dilated(n: int, dilation: int) -> Mask:
@@ -178,7 +183,7 @@ def prefix(n: int | Tensor | Sequence[int]) -> Mask:
     """A prefix language model: all see the first n keys (one n, or one a row), and the rest is causal."""
     if not isinstance(n, (Tensor, list, tuple, range)):
         size = _count("prefix's n", n, least=0)
-        return causal() | Mask(lambda s: s.k < size)
+        return causal() | Mask(lambda s: s.k.lt(size))
     length, check = _per_row("prefix's n", n)
     return causal() | Mask(lambda s: s.k < length(s), [check])
 
@@ -216,7 +221,7 @@ def _document_from_lengths(ends: Tensor) -> tuple[Callable[..., Any], list[Calla
         return ids[i.clamp(max=count - 1) if s.shape is None else i]
 
     def check(shape: Shape) -> None:
-        if not ends.is_cpu or torch.compiler.is_compiling():  # Reading them would stall the device.
+        if not modes.readable(ends):
             return
         values = ends.tolist()
         if values[:1] != [0] or values != sorted(values) or values[-1] > shape.keys:
@@ -230,7 +235,7 @@ def global_tokens(tokens: int | Tensor) -> Mask:
     shape (keys,) or (batch, keys). Longformer is `window(n) | global_tokens(tokens)`."""
     if not isinstance(tokens, Tensor):
         n = _count("global_tokens' count", tokens, least=0)
-        return Mask(lambda s: ((s.position >= 0) & (s.position < n)) | (s.k < n))
+        return Mask(lambda s: ((s.position >= 0) & s.position.lt(n)) | s.k.lt(n))
     if tokens.dtype != torch.bool:
         raise TypeError(f"global_tokens got a tensor of {tokens.dtype}, expected torch.bool or a count")
     marked, check = _per_token("global_tokens' tensor", tokens, "keys")

@@ -28,6 +28,11 @@ def without_values(x: torch.Tensor) -> bool:
     return x.is_meta or isinstance(x, torch._subclasses.FakeTensor)
 
 
+def readable(x: torch.Tensor) -> bool:
+    """Whether Python can look at the values of `x`, and without stalling a device."""
+    return x.is_cpu and not (torch.compiler.is_compiling() or transformed() or without_values(x))
+
+
 def constant_when_compiled(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -22,7 +22,10 @@ attention_backward = torch.ops.polyhead.attention_backward.default
 
 def new_output(q: Tensor, v: Tensor) -> Tensor:
     """An output laid out like q: tokens before heads if q came from a transposed projection."""
-    (batch, heads, queries, _), size, (_, by_head, by_query, _) = q.shape, v.shape[3], q.stride()
+    (batch, heads, queries, dim), size = q.shape, v.shape[3]
+    if size == dim and q.is_contiguous():
+        return torch.empty_like(q)  # The quickest way to the same layout.
+    _, by_head, by_query, _ = q.stride()
     if 0 < by_head < by_query:
         return q.new_empty_strided(
             (batch, heads, queries, size), (queries * heads * size, size, heads * size, 1)
@@ -32,7 +35,7 @@ def new_output(q: Tensor, v: Tensor) -> Tensor:
 
 def dense_rows(x: Tensor) -> Tensor:
     """`x` with each head's vector contiguous, as kernels read it. Other strides are left as they are."""
-    return x if x.stride(3) == 1 or x.shape[3] == 1 else x.contiguous()
+    return x if x.stride()[3] == 1 or x.shape[3] == 1 else x.contiguous()
 
 
 def _new_outputs(q: Tensor, k: Tensor, v: Tensor, *program: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,6 +1,6 @@
 """Turns a call's mask, score function, bias and dropout into one program."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,17 @@ _PLAIN = Tape().text(None, None, None)
 _SCALES = (2.0**-100, 2.0**100)  # Kernels fold these into their exponential. Any other needs a score.
 
 
+class _Record(NamedTuple):
+    text: str
+    tensors: list[Tensor]  # A tensor mask and then a bias are the last, unless there is dropout.
+    integers: list[Any]  # Those after the two offsets.
+    reals: list[float]
+    functions: list[Any]
+
+
+_TRACED: dict[Any, _Record] = {}  # Of calls with only tensors for mask and bias; a `Mask` keeps its own.
+
+
 def trace(
     q: Tensor,
     shape: Shape,
@@ -31,8 +42,8 @@ def trace(
     scale = max(q.shape[3], 1) ** -0.5 if scale is None else validate.scale(scale)
     probability = 0.0 if dropout_p == 0.0 else validate.dropout(dropout_p)
     offset = None if q_offset is None else validate.q_offset(q_offset, shape)
-    only_mask = bias is None and score_mod is None and not probability and _SCALES[0] < scale < _SCALES[1]
-    if mask is None and only_mask:
+    usual = score_mod is None and not probability and _SCALES[0] < scale < _SCALES[1]
+    if usual and mask is None and bias is None:
         return Program(_PLAIN, (), (), (), scale, 1.0)
 
     rule = None if mask is None else as_mask(mask)
@@ -41,20 +52,38 @@ def trace(
         check(shape)
     if bias is not None:
         validate.bias(bias, shape, q.device)
+        bias = bias.float() if bias.dtype == torch.float64 and q.dtype != torch.float64 else bias
 
+    whole = [x for x in (mask, bias) if isinstance(x, Tensor)]
     if torch.compiler.is_dynamo_compiling():
         with TupleIndexing():
-            text, tape = _record(q, shape, rule, score, bias, scale, probability, offset)
-    elif rule is None or not (only_mask and rule.fixed) or isinstance(offset, Tensor):
-        text, tape = _record(q, shape, rule, score, bias, scale, probability, offset)
+            record = _record(q, shape, rule, score, bias, scale, probability, offset)
+    elif (
+        usual and not isinstance(offset, Tensor) and (rule is None or rule.fixed or isinstance(mask, Tensor))
+    ):
+        # Nothing here can go stale, so the trace is kept. It has an offset, to serve calls with and without.
+        kept = rule.traced if rule is not None and rule.fixed else _TRACED
+        key = _form(q, shape, whole) if whole else None
+        if key not in kept:
+            record = _record(q, shape, rule, None, bias, scale, 0.0, 0)
+            kept[key] = record._replace(tensors=record.tensors[: len(record.tensors) - len(whole)])
+        record = kept[key]._replace(tensors=[*kept[key].tensors, *whole]) if whole else kept[key]
     else:
-        if rule.traced is None:  # With an offset, so that the one trace serves calls with and without.
-            rule.traced = _record(q, shape, rule, None, None, scale, 0.0, 0)
-        text, tape = rule.traced
+        record = _record(q, shape, rule, score, bias, scale, probability, offset)
+
+    text, tensors, integers, reals, functions = record
     offsets = [offset, offset] if isinstance(offset, (int, torch.SymInt)) else [0, shape.keys - shape.queries]
-    tensors = [x if x.device == q.device else x.to(q.device) for x in tape.tensors]
+    tensors = [x if x.device == q.device else x.to(q.device) for x in tensors]
     keep_scale = 1 / (1 - probability) if probability < 1 else 0.0
-    return Program(text, tensors, offsets + tape.integers[2:], tape.reals, scale, keep_scale, tape.functions)
+    return Program(text, tensors, offsets + integers, reals, scale, keep_scale, functions)
+
+
+def _form(q: Tensor, shape: Shape, whole: list[Tensor]) -> tuple[Any, ...]:
+    """All that the trace of a tensor mask and a bias depends on."""
+    ones: list[Any] = [bool(size == 1) for size in shape]
+    for x in whole:
+        ones += [x.dtype, *[bool(size == 1) for size in x.shape]]
+    return q.dtype, *ones
 
 
 def _record(
@@ -66,7 +95,7 @@ def _record(
     scale: float,
     probability: float,
     offset: int | Tensor | None,
-) -> tuple[str, Tape]:
+) -> _Record:
     tape = Tape(q.device)
     b, h, row, k = tape.input("b"), tape.input("h"), tape.input("q"), tape.input("k")
     for_users, for_builtins = tape.number(0, torch.int64), tape.number(0, torch.int64)  # Set by each call.
@@ -82,5 +111,6 @@ def _record(
         if score_mod is not None:
             score = tape.lift(score_mod.at(score, site), dtype)
         if bias is not None:
-            score = score + site.read(bias.to(dtype) if bias.dtype == torch.float64 else bias)
-    return tape.text(seen, score, dropout.keep(site, probability) if probability else None), tape
+            score = score + site.read(bias)
+    text = tape.text(seen, score, dropout.keep(site, probability) if probability else None)
+    return _Record(text, tape.tensors, tape.integers[2:], tape.reals, tape.functions)

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from polyhead.cpu import isa
+from polyhead.cpu import isa, schedule
 from polyhead.cpu.arguments import BLOCK, TILE_ROWS
-from polyhead.cpu.launch import backward, forward, layout_for
+from polyhead.cpu.launch import backward, forward
+from polyhead.cpu.schedule import Sizes
 from polyhead.graph.program import Program
 
 __all__ = ["backward", "describe", "forward", "refusal"]
@@ -16,7 +17,7 @@ def refusal(device: torch.device) -> str | None:
 
 
 def describe(q: Tensor, k: Tensor, v: Tensor, program: Program) -> tuple[str, str, tuple[int, int]]:
-    group, chosen = q.shape[1] // k.shape[1], isa.required()
-    layout = layout_for(group * q.shape[2])
-    how = f"fused {layout} kernel for {chosen.name}, on up to {torch.get_num_threads()} threads"
-    return "cpu", how, (min(max(TILE_ROWS[layout] // group, 1), q.shape[2]), BLOCK)
+    sizes, threads = Sizes.of(q.shape, v.shape), torch.get_num_threads()
+    jobs, _ = schedule.forward(sizes, sizes.layout, threads)
+    how = f"fused {sizes.layout} kernel for {isa.required().name}, on {jobs.threads} of {threads} threads"
+    return "cpu", how, (min(max(TILE_ROWS[sizes.layout] // sizes.group, 1), sizes.queries), BLOCK)

@@ -1,6 +1,7 @@
 """What Python hands to a kernel, described once for both sides. Every field takes eight bytes."""
 
 import struct
+from typing import NamedTuple
 
 BLOCK = 128  # Keys in a tile.
 CHUNK = 16  # Keys in a word of mask bits, and the grain at which a tile is trimmed to its visible keys.
@@ -13,38 +14,43 @@ ROUTINES = ("seek", "mask", "keep", "score", "gradient")
 DIVISION_BY_ZERO = -1  # A kernel's status. A positive one is 1 + the slot of a tensor indexed out of range.
 
 
-def _strided(*names: str) -> list[str]:
-    return [f"{name}{part}" for name in names for part in ("", "_batch", "_head", "_row", "_unused")]
+class Jobs(NamedTuple):
+    threads: int
+    jobs: int
+    counters: int  # Words at the start of the workspace that are zeroed for the jobs to signal with.
+    kv_heads: int
+    group: int  # Query heads for each of them.
+    queries: int
+    keys: int
+    job_rows: int
+
+
+class ForwardJobs(NamedTuple):
+    splits: int  # Jobs with the same rows, each with `split_keys` of the keys.
+    split_keys: int
+    jobs_at_once: int  # How many a thread takes when it asks for work.
+
+
+class BackwardJobs(NamedTuple):
+    slots: int  # K/V heads whose gradients can be in the making at one time.
+    abreast: int  # K/V heads whose jobs are handed out in turn.
+    follows: int  # If above zero, a job starts once the job so many before it has ended.
+    table_size: int
 
 
 class Layout:
-    """Two floats, `scale` and `keep_scale`, between integers that all kernels take and those of one."""
+    """Two floats, strided tensors and further addresses, which `pack` takes; then routines and jobs."""
 
-    def __init__(self, *own: str) -> None:
-        launch = ["parallel", "threads", "workspace", "counters", "jobs", *ROUTINES]
-        self.floats = ["scale", "keep_scale"]
-        call = [
-            *_strided("q", "k", "v", "out"),
-            "stats",
-            "kv_heads",
-            "group",
-            "queries",
-            "keys",
-            "job_rows",
-            *own,
-        ]
-        self.names = [*launch, *self.floats, *call]
-        self.pack = struct.Struct(f"{len(launch)}q2d{len(call)}q").pack
+    floats = ("scale", "keep_scale")
+
+    def __init__(self, strided: str, addresses: str, own: tuple[str, ...]) -> None:
+        parts = ("", "_batch", "_head", "_row", "_element")
+        words = [name + part for name in strided.split() for part in parts] + addresses.split()
+        self.names = [*self.floats, *words, *ROUTINES, *Jobs._fields, *own]
+        self.pack = struct.Struct(f"2d{len(words)}q").pack
 
 
-FORWARD = Layout("lse", "splits", "split_keys", "jobs_at_once")
+FORWARD = Layout("q k v out", "stats lse", ForwardJobs._fields)
 BACKWARD = Layout(
-    *_strided("grad_out", "grad_q", "grad_k", "grad_v"),
-    "grad_lse",
-    "sums",
-    "slots",
-    "abreast",
-    "follows",
-    "tables",
-    "table_size",
+    "q k v out grad_out grad_q grad_k grad_v", "stats grad_lse sums tables", BackwardJobs._fields
 )

@@ -14,7 +14,8 @@ from polyhead.cpu.arguments import Layout
 from polyhead.cpu.code import Code
 from polyhead.cpu.values import F32, F64, I8, I32, I64, VOID, Pointer, Value, bits_of
 
-_NEXT_JOB, _NEXT_THREAD, _STATUS, _ARGUMENTS, _VALUES = 0, 8, 9, 10, 11  # Words of the shared context.
+# Words of the context that the threads share. The busy one has a cache line to itself.
+_NEXT_JOB, _NEXT_THREAD, _STATUS, _ARGUMENTS, _VALUES, _WORKSPACE = 0, 8, 9, 10, 11, 12
 _FLUSH_TO_ZERO = 0x9F80  # x86's control word with exceptions masked and denormal results flushed.
 _SPINS = 256
 
@@ -27,9 +28,9 @@ class Worker:
         self._arguments = context[_ARGUMENTS].pointer(I64)
         self.values, self.status = context[_VALUES], context + _STATUS
         self.thread = (context + _NEXT_THREAD).fetch_add(1)
-        self.progress = self.workspace.pointer(I64)
+        self.progress = context[_WORKSPACE].pointer(I64)
         size = code.call("scratch_bytes", I64)
-        first = (self.workspace + self.counters * 8 + 63) & -64
+        first = (context[_WORKSPACE] + self.counters * 8 + 63) & -64
         self._scratch = (first + self.thread * size).pointer(I8)
         self.shared = (first + self.threads * size).pointer(F32)
         self.scratch_bytes = 0
@@ -88,21 +89,21 @@ def _denormals_flushed(code: Code) -> Iterator[None]:
 
 
 def define(code: Code, layout: Layout, body: Callable[[Worker], None]) -> None:
-    """Defines `run(arguments, values) -> status`, which runs `body` on each thread, and `scratch_bytes()`."""
+    """Defines `scratch_bytes()` and `run(parallel, workspace, arguments, values) -> status`, which runs
+    `body` on each thread of the team that `parallel` starts."""
     with code.function("scratch_bytes", 0, I64):
         with code.function("worker", 1) as (address,), _denormals_flushed(code):
             worker = Worker(code, layout, address.pointer(I64))
             body(worker)
         code.give(worker.scratch_bytes)
 
-    with code.function("run", 2, I64) as (arguments, values):
-        parallel, threads, workspace, counters = (
-            arguments.pointer(I64)[layout.names.index(name)]
-            for name in ("parallel", "threads", "workspace", "counters")
+    with code.function("run", 4, I64) as (parallel, workspace, arguments, values):
+        threads, counters = (
+            arguments.pointer(I64)[layout.names.index(name)] for name in ("threads", "counters")
         )
         context = code.array(I64, 16)
         context[0] = code.value(0, I64, 16)
-        context[_ARGUMENTS], context[_VALUES] = arguments, values
+        context[_ARGUMENTS], context[_VALUES], context[_WORKSPACE] = arguments, values, workspace
         with code.loop(0, counters) as counter:
             workspace.pointer(I64)[counter] = 0
 

@@ -1,56 +1,37 @@
-"""Cuts a call into jobs and runs its kernel.
-
-Whatever decides the order of a sum is chosen from the shapes alone, never from the number of threads.
-"""
+"""Runs the kernels on tensors."""
 
 import ctypes
 import functools
+import struct
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from polyhead.cpu import isa, jit, memory
-from polyhead.cpu.arguments import (
-    BACKWARD,
-    BLOCK,
-    CHUNK,
-    DIVISION_BY_ZERO,
-    FORWARD,
-    JOB_ROWS,
-    ROUTINES,
-    TILE_ROWS,
-)
-from polyhead.cpu.bindings import ALL_AXES, Bindings, owns_rows
+from polyhead.cpu import isa, jit, memory, schedule
+from polyhead.cpu.arguments import BACKWARD, CHUNK, DIVISION_BY_ZERO, FORWARD, LINE, ROUTINES, Jobs
+from polyhead.cpu.bindings import Bindings
+from polyhead.cpu.captured_gradients import CapturedGradients
+from polyhead.cpu.schedule import Sizes
 from polyhead.cpu.threads import team
-from polyhead.graph.gradient import differentiate
 from polyhead.graph.nodes import parse
 from polyhead.graph.program import Program, division_error, index_error
 from polyhead.operators import new_output
 
-_WORK_PER_THREAD = 2**18  # Multiply-adds below which another thread costs more than it saves.
-_JOBS_PER_THREAD = 6  # Enough that threads finish together.
-_SPLIT_ROWS, _SPLIT_KEYS, _SPLIT_JOBS = 128, 512, 64  # Few rows split their keys, at most so finely.
-_BACKWARD_JOBS, _TABLE_HEADS = 16, 4
-
-
-class _Kernel:
-    def __init__(self, builder: str, *args: Any) -> None:
-        run, scratch = jit.load(isa.required(), builder, *args, names=("run", "scratch_bytes"))
-        self.run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)(run)
-        self.scratch_bytes = ctypes.CFUNCTYPE(ctypes.c_int64)(scratch)()
-
 
 @functools.cache
-def _kernel(layout: str, dtype: torch.dtype, dim: int, v_dim: int) -> _Kernel:
+def _kernel(layout: str, dtype: torch.dtype, dim: int, v_dim: int) -> tuple[Any, int]:
+    """Its entry point, and the bytes of scratch that it needs for each thread."""
+    build = ("backward_kernel.build",) if layout == "backward" else ("forward_kernel.build", layout)
     name = str(dtype).removeprefix("torch.")
-    if layout == "backward":
-        return _Kernel("backward_kernel.build", name, dim, v_dim)
-    return _Kernel("forward_kernel.build", layout, name, dim, v_dim)
+    run, scratch = jit.load(isa.required(), *build, name, dim, v_dim, names=("run", "scratch_bytes"))
+    entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)
+    return entry(run), ctypes.CFUNCTYPE(ctypes.c_int64)(scratch)()
 
 
 @functools.cache
-def _routines(text: str, slots: tuple[int, ...] | None = None) -> tuple[list[int], Bindings]:
+def _routines(text: str, slots: tuple[int, ...] | None) -> tuple[list[int], Bindings]:
     """The addresses of a graph's routines: with `slots`, for the backward pass."""
     graph, addresses = parse(text), [0] * len(ROUTINES)
     if (graph.mask, graph.score, graph.keep) != (None, None, None):
@@ -60,13 +41,42 @@ def _routines(text: str, slots: tuple[int, ...] | None = None) -> tuple[list[int
     return addresses, Bindings(graph, slots or ())
 
 
-def _fault(status: int, program: Program) -> Exception:
-    return division_error() if status == DIVISION_BY_ZERO else index_error(program.tensors[status - 1])
+class _Launch:
+    """A kernel with its routines and its jobs: all of a call that the tensors' addresses do not change."""
+
+    def __init__(
+        self,
+        kernel: tuple[Any, int],
+        routines: tuple[list[int], Bindings],
+        jobs: Jobs,
+        own: Sequence[int],
+        shared_bytes: int = 0,
+    ) -> None:
+        (self._run, scratch_bytes), (addresses, self._bindings) = kernel, routines
+        words = (*addresses, *jobs, *own)
+        self._fixed = struct.pack(f"{len(words)}q", *words)
+        self._bytes = 8 * jobs.counters + LINE + jobs.threads * scratch_bytes + shared_bytes
+
+    def run(self, arguments: bytes, program: Program, gradients: Sequence[int] = ()) -> None:
+        workspace = memory.borrow(self._bytes)
+        values = self._bindings.pack(program, gradients)
+        status = self._run(team.parallel, workspace[1], arguments + self._fixed, values)
+        memory.give_back(workspace)
+        if status:
+            raise division_error() if status == DIVISION_BY_ZERO else index_error(program.tensors[status - 1])
 
 
-def layout_for(rows: int) -> str:
-    """`rows` is the number of queries times the number of heads that share a K/V head."""
-    return "decode" if rows <= JOB_ROWS["decode"] else "prefill"
+@functools.lru_cache(maxsize=64)  # The layers of a model make the same call one after another.
+def _forward_launch(
+    q_shape: torch.Size, v_shape: torch.Size, dtype: torch.dtype, text: str, threads: int, layout: str
+) -> _Launch:
+    sizes = Sizes.of(q_shape, v_shape)
+    layout = layout or sizes.layout
+    jobs, own = schedule.forward(sizes, layout, threads)
+    splits_bytes = jobs.jobs * sizes.rows * (sizes.v_dim + 3 * CHUNK) * 4 if own.splits > 1 else 0
+    return _Launch(
+        _kernel(layout, dtype, sizes.dim, sizes.v_dim), _routines(text, None), jobs, own, splits_bytes
+    )
 
 
 def forward(
@@ -79,47 +89,23 @@ def forward(
     stats: Tensor | None,
     layout: str = "",
 ) -> None:
-    (batch, heads, queries, dim), (_, kv_heads, keys, v_dim) = q.shape, v.shape
-    group = heads // kv_heads
-    rows, units = group * queries, batch * kv_heads
-    layout = layout or layout_for(rows)
-    kernel, (routines, bindings) = _kernel(layout, q.dtype, dim, v_dim), _routines(program.text)
-    threads = min(torch.get_num_threads(), 1 + units * (rows + 8) * keys * (dim + v_dim) // _WORK_PER_THREAD)
-
-    job_rows, splits, split_keys, counters, shared = rows, 1, keys, 0, 0
-    if rows <= _SPLIT_ROWS and keys >= 2 * _SPLIT_KEYS and units < _SPLIT_JOBS:
-        split_keys = max(_SPLIT_KEYS, -(-keys * units // (_SPLIT_JOBS * BLOCK)) * BLOCK)
-        splits, counters = -(-keys // split_keys), units
-        shared = units * splits * rows * (v_dim + 3 * CHUNK) * 4
-    elif layout == "prefill":
-        step = TILE_ROWS[layout]
-        cuts = max(-(-rows // JOB_ROWS[layout]), -(-_JOBS_PER_THREAD * (threads - 1) // units))
-        job_rows = -(-rows // (cuts * step)) * step
-    jobs = units * -(-rows // job_rows) * splits
-    threads = min(threads, jobs)
-    at_once = -(-jobs // (4 * threads)) if splits > 1 else 1  # Neighbouring splits make one long stream.
-
-    workspace = memory.borrow(8 * counters + 64 + threads * kernel.scratch_bytes + shared)
     arguments = FORWARD.pack(
-        *(team.parallel, threads, workspace[1], counters, jobs, *routines, program.scale, program.keep_scale),
-        *(q.data_ptr(), *q.stride(), k.data_ptr(), *k.stride(), v.data_ptr(), *v.stride()),
-        *(memory.in_huge_pages(out).data_ptr(), *out.stride(), 0 if stats is None else stats.data_ptr()),
-        *(
-            kv_heads,
-            group,
-            queries,
-            keys,
-            job_rows,
-            0 if lse is None else lse.data_ptr(),
-            splits,
-            split_keys,
-            at_once,
-        ),
+        program.scale,
+        program.keep_scale,
+        q.data_ptr(),
+        *q.stride(),
+        k.data_ptr(),
+        *k.stride(),
+        v.data_ptr(),
+        *v.stride(),
+        memory.in_huge_pages(out).data_ptr(),
+        *out.stride(),
+        0 if stats is None else stats.data_ptr(),
+        0 if lse is None else lse.data_ptr(),
     )
-    status = kernel.run(arguments, bindings.pack(program))
-    memory.give_back(workspace)
-    if status:
-        raise _fault(status, program)
+    _forward_launch(q.shape, v.shape, q.dtype, program.text, torch.get_num_threads(), layout).run(
+        arguments, program
+    )
 
 
 def backward(
@@ -133,85 +119,26 @@ def backward(
     program: Program,
     slots: tuple[int, ...],
 ) -> list[Tensor]:
-    (batch, heads, queries, dim), (_, kv_heads, keys, v_dim) = q.shape, v.shape
-    group = heads // kv_heads
-    rows, units = group * queries, batch * kv_heads
-    kernel, (routines, bindings) = _kernel("backward", q.dtype, dim, v_dim), _routines(program.text, slots)
-    if layout_for(rows) == "decode":
+    sizes = Sizes.of(q.shape, v.shape)
+    if sizes.layout == "decode":
         # That layout sums a score in another order, and a weight is only right against a peak with its bits.
         out, stats = torch.empty_like(out), torch.empty_like(stats)
         forward(q, k, v, program, out, None, stats, "prefill")
 
-    step = TILE_ROWS["backward"]
-    cuts = max(-(-rows // JOB_ROWS["backward"]), -(-_BACKWARD_JOBS // units))
-    job_rows = -(-rows // (cuts * step)) * step
-    if slots and group <= job_rows:
-        job_rows -= job_rows % group  # All the heads of a query may add to one element of a bias.
-    per_head = -(-rows // job_rows)
-    jobs = units * per_head
-    threads = min(torch.get_num_threads(), jobs, 1 + units * rows * keys * (dim + v_dim) // _WORK_PER_THREAD)
-
-    captured = _CapturedGradients(program, slots, threads)
-    follows = 0
-    if "h" in captured.shared_along and heads > 1:
-        follows = per_head if job_rows % group == 0 else 1
-    elif "b" in captured.shared_along:
-        follows = per_head * kv_heads
-
-    # Neighbouring jobs of a head wait for each other, so heads are dealt out side by side. That order is
-    # also the order of the sums into tables, where it must not depend on the threads.
-    abreast = 1 if 0 < follows <= per_head else _TABLE_HEADS if captured.tables.numel() else threads
-    ring = min(units, abreast + threads)
-    sums = q.new_empty(ring * keys * (dim + v_dim + 2 * CHUNK), dtype=torch.float32)
+    captured = CapturedGradients(program, slots)
+    jobs, own = schedule.backward(sizes, torch.get_num_threads(), captured.shared_along, captured.table_size)
+    tables, described = captured.allocate(jobs.threads)
+    sums = q.new_empty(own.slots * sizes.keys * (sizes.dim + sizes.v_dim + 2 * CHUNK), dtype=torch.float32)
     grads = [memory.in_huge_pages(new_output(x, x)) for x in (q, k, v)]
-    workspace = memory.borrow(8 * jobs + 64 + threads * kernel.scratch_bytes)
     arguments = BACKWARD.pack(
-        *(team.parallel, threads, workspace[1], jobs, jobs, *routines, program.scale, program.keep_scale),
-        *(word for x in (q, k, v, out) for word in (x.data_ptr(), *x.stride())),
-        *(stats.data_ptr(), kv_heads, group, queries, keys, job_rows),
-        *(word for x in (grad_out, *grads) for word in (x.data_ptr(), *x.stride())),
-        *(0 if grad_lse is None else grad_lse.data_ptr(), memory.in_huge_pages(sums).data_ptr()),
-        *(ring, abreast, follows, captured.tables.data_ptr(), captured.tables.shape[1]),
+        program.scale,
+        program.keep_scale,
+        *[word for x in (q, k, v, out, grad_out, *grads) for word in (x.data_ptr(), *x.stride())],
+        stats.data_ptr(),
+        0 if grad_lse is None else grad_lse.data_ptr(),
+        memory.in_huge_pages(sums).data_ptr(),
+        tables,
     )
-    status = kernel.run(arguments, bindings.pack(program, captured.words))
-    memory.give_back(workspace)
-    if status:
-        raise _fault(status, program)
+    kernel = _kernel("backward", q.dtype, sizes.dim, sizes.v_dim)
+    _Launch(kernel, _routines(program.text, slots), jobs, own).run(arguments, program, described)
     return grads + captured.results()
-
-
-class _CapturedGradients:
-    """Zeroed room for the gradients of a program's tensors; see `owns_rows` for the two kinds."""
-
-    def __init__(self, program: Program, slots: tuple[int, ...], threads: int) -> None:
-        graph, self._tensors = program.graph, [program.tensors[slot] for slot in slots]
-        reached = differentiate(graph, slots).loads if graph.score is not None else ()
-        by_row = {
-            graph.nodes[load].value[0]: graph.indexed_by(load)
-            for load, _ in reached
-            if owns_rows(graph, load)
-        }
-        self.shared_along = {axis for axes in by_row.values() for axis in "bh" if axis not in axes}
-        sizes = [0 if slot in by_row else x.numel() for slot, x in zip(slots, self._tensors, strict=True)]
-        self.tables = torch.zeros(
-            1 + threads, sum(sizes), dtype=torch.float64, device="cpu"
-        )  # The total comes first.
-        self.words: list[int] = []
-        self._sums = []
-        for slot, x, table in zip(slots, self._tensors, self.tables[0].split(sizes), strict=False):
-            total = (
-                memory.in_huge_pages(
-                    x.new_empty(x.shape, dtype=x.dtype if by_row[slot] == ALL_AXES else torch.float32)
-                ).zero_()
-                if slot in by_row
-                else table.view(x.shape)
-            )
-            self.words += (
-                total.data_ptr() if slot in by_row else int(total.storage_offset()),
-                *x.shape,
-                *total.stride(),
-            )
-            self._sums.append(total)
-
-    def results(self) -> list[Tensor]:
-        return [total.to(x.dtype) for total, x in zip(self._sums, self._tensors, strict=True)]

@@ -1,0 +1,44 @@
+"""Room for the gradients of a program's tensors."""
+
+import torch
+from torch import Tensor
+
+from polyhead.cpu import memory
+from polyhead.cpu.bindings import ALL_AXES, owns_rows
+from polyhead.graph.gradient import differentiate
+from polyhead.graph.program import Program
+
+
+class CapturedGradients:
+    """`owns_rows` tells the two kinds apart: those summed in place, and tables."""
+
+    def __init__(self, program: Program, slots: tuple[int, ...]) -> None:
+        graph, self._tensors = program.graph, {slot: program.tensors[slot] for slot in slots}
+        loads = differentiate(graph, slots).loads if slots and graph.score is not None else ()
+        self._axes = {graph.nodes[i].value[0]: graph.indexed_by(i) for i, _ in loads if owns_rows(graph, i)}
+        self.shared_along = {axis for axes in self._axes.values() for axis in "bh" if axis not in axes}
+        self.table_size = sum(x.numel() for slot, x in self._tensors.items() if slot not in self._axes)
+        self._sums: list[Tensor] = []
+
+    def allocate(self, threads: int) -> tuple[int, list[int]]:
+        """The address of the tables (the total, then each thread's copy) and the words for `Bindings`."""
+        if not self._tensors:
+            return 0, []
+        self._tables = torch.zeros((1 + threads) * self.table_size, dtype=torch.float64, device="cpu")
+        words: list[int] = []
+        start = 0
+        for slot, x in self._tensors.items():
+            if slot in self._axes:
+                dtype = x.dtype if self._axes[slot] == ALL_AXES else torch.float32
+                total = memory.in_huge_pages(x.new_empty(x.shape, dtype=dtype)).zero_()
+                words.append(total.data_ptr())
+            else:
+                total = self._tables[start : start + x.numel()].view(x.shape)
+                words.append(start)
+                start += x.numel()
+            words += (*x.shape, *total.stride())
+            self._sums.append(total)
+        return self._tables.data_ptr(), words
+
+    def results(self) -> list[Tensor]:
+        return [total.to(x.dtype) for total, x in zip(self._sums, self._tensors.values(), strict=True)]

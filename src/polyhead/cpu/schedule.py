@@ -1,0 +1,93 @@
+"""Cuts a call into jobs.
+
+Whatever decides the order of a sum is chosen from the shapes alone, never from the number of threads.
+"""
+
+from typing import NamedTuple
+
+from polyhead.cpu.arguments import BLOCK, JOB_ROWS, TILE_ROWS, BackwardJobs, ForwardJobs, Jobs
+
+_WORK_PER_THREAD = 2**19  # Multiply-adds below which another thread costs more than it saves.
+_JOBS_PER_THREAD = 6  # Enough that threads finish together.
+_SPLIT_ROWS, _SPLIT_KEYS, _SPLIT_JOBS = 128, 512, 64  # So few rows split their keys, at most so finely.
+_BACKWARD_JOBS, _TABLE_HEADS = 16, 4
+
+
+class Sizes(NamedTuple):
+    batch: int
+    kv_heads: int
+    group: int
+    queries: int
+    keys: int
+    dim: int
+    v_dim: int
+
+    @staticmethod
+    def of(q_shape: tuple[int, ...], v_shape: tuple[int, ...]) -> "Sizes":
+        (batch, heads, queries, dim), (_, kv_heads, keys, v_dim) = q_shape, v_shape
+        return Sizes(batch, kv_heads, heads // kv_heads, queries, keys, dim, v_dim)
+
+    @property
+    def rows(self) -> int:
+        """Those that share a K/V head."""
+        return self.group * self.queries
+
+    @property
+    def units(self) -> int:
+        """K/V heads in all."""
+        return self.batch * self.kv_heads
+
+    @property
+    def layout(self) -> str:
+        return "decode" if self.rows <= JOB_ROWS["decode"] else "prefill"
+
+    def threads_worth_using(self, threads: int) -> int:
+        work = self.units * (self.rows + 8) * self.keys * (self.dim + self.v_dim)  # Reading counts as 8 rows.
+        return min(threads, 1 + work // _WORK_PER_THREAD)
+
+    def job_rows(self, layout: str, jobs: int) -> int:
+        """Whole tiles, as many as still leave about so many jobs."""
+        cuts = max(_ceil(self.rows, JOB_ROWS[layout]), _ceil(jobs, self.units))
+        return _ceil(self.rows, cuts * TILE_ROWS[layout]) * TILE_ROWS[layout]
+
+    def jobs(self, threads: int, count: int, counters: int, job_rows: int) -> Jobs:
+        return Jobs(
+            min(threads, count), count, counters, self.kv_heads, self.group, self.queries, self.keys, job_rows
+        )
+
+
+def _ceil(x: int, y: int) -> int:
+    return -(-x // y)
+
+
+def forward(sizes: Sizes, layout: str, threads: int) -> tuple[Jobs, ForwardJobs]:
+    threads, units, keys = sizes.threads_worth_using(threads), sizes.units, sizes.keys
+    if sizes.rows <= _SPLIT_ROWS and keys >= 2 * _SPLIT_KEYS and units < _SPLIT_JOBS:
+        split_keys = max(_SPLIT_KEYS, _ceil(keys * units, _SPLIT_JOBS * BLOCK) * BLOCK)
+        splits = _ceil(keys, split_keys)
+        at_once = _ceil(units * splits, 4 * threads)  # Neighbouring splits make one long stream.
+        return sizes.jobs(threads, units * splits, units, sizes.rows), ForwardJobs(
+            splits, split_keys, at_once
+        )
+    job_rows = sizes.job_rows(layout, _JOBS_PER_THREAD * (threads - 1))
+    return sizes.jobs(threads, units * _ceil(sizes.rows, job_rows), 0, job_rows), ForwardJobs(1, keys, 1)
+
+
+def backward(
+    sizes: Sizes, threads: int, shared_along: set[str], table_size: int
+) -> tuple[Jobs, BackwardJobs]:
+    """`shared_along` holds the axes, "b" and "h", along which several jobs add to one bias' gradient."""
+    job_rows = sizes.job_rows("backward", _BACKWARD_JOBS)
+    if "h" in shared_along and sizes.group <= job_rows < sizes.rows:
+        job_rows -= job_rows % sizes.group  # Then one job of a K/V head has all the rows of a query.
+    per_head = _ceil(sizes.rows, job_rows)
+    count, follows = sizes.units * per_head, 0
+    if "h" in shared_along and sizes.kv_heads * sizes.group > 1:
+        follows = 1 if job_rows % sizes.group else per_head
+    elif "b" in shared_along:
+        follows = per_head * sizes.kv_heads
+    jobs = sizes.jobs(sizes.threads_worth_using(threads), count, count, job_rows)
+    # Neighbouring jobs of a head wait for each other, so heads are dealt out side by side. That is also the
+    # order of the sums into tables.
+    abreast = 1 if 0 < follows <= per_head else _TABLE_HEADS if table_size else jobs.threads
+    return jobs, BackwardJobs(min(sizes.units, abreast + jobs.threads), abreast, follows, table_size)
