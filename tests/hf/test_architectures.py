@@ -94,6 +94,13 @@ def test_model_with_its_own_attention_gets_the_eager_mask(cache):
     small("bloom").check_generation(padded_batch(), cache_implementation=cache)
 
 
+def test_export_keeps_the_padding_an_input(backend):
+    inputs, trio = padded_batch(), small("llama", **GROUPED)
+    example = {**inputs, "attention_mask": torch.ones_like(inputs["attention_mask"]), "use_cache": False}
+    trio.ours = torch.export.export(trio.ours, (), example).module()
+    trio.check(real_logits(inputs, use_cache=False))
+
+
 def test_output_attentions_is_refused():
     with pytest.raises(NotImplementedError, match=r"output_attentions.*eager"):
         small("llama", **GROUPED).ours(**padded_batch(), output_attentions=True)

@@ -88,9 +88,7 @@ class TestWhisper:
     @searches
     @caches
     def test_generation(self, trio, features, num_beams, cache):
-        trio.check_generation(
-            {"input_features": features[:1]}, num_beams=num_beams, cache_implementation=cache
-        )
+        trio.check_generation({"input_features": features}, num_beams=num_beams, cache_implementation=cache)
 
 
 def test_bert():

@@ -5,7 +5,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, TextStreamer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    TextStreamer,
+)
 
 from polyhead import hf
 
@@ -63,11 +70,16 @@ class Generator:
         self.dtype = str(self.model.dtype).removeprefix("torch.")
         self.cache = cache
         self.stock: str = self.model.config._attn_implementation
-        self.model.set_attn_implementation(hf.NAME)
+        self._use(hf.NAME)
         if self.model.config._attn_implementation != hf.NAME:
             raise ValueError(
                 f"{type(self.model).__name__} has its own attention, which polyhead cannot replace"
             )
+
+    def _use(self, attention: str) -> None:
+        for part in self.model.modules():  # In transformers 5.17, T5 does not hand the choice to its stacks.
+            if isinstance(part, PreTrainedModel):
+                part.set_attn_implementation(attention)
 
     def encode(self, prompt: str, chat: bool | None, new_tokens: int) -> Tensor:
         """The prompt's ids, (1, length), checked to leave room for the new tokens."""
@@ -107,7 +119,7 @@ class Generator:
         show: Callable[[str], None] | None = None,
     ) -> Timing:
         """Generates greedily, handing text to `show`. An `exact` run does not stop at the end of the text."""
-        self.model.set_attn_implementation(attention)
+        self._use(attention)
         stopwatch = _Stopwatch(self.tokenizer, show)
         self.model.generate(
             ids,

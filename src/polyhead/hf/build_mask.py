@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, prepare_padding_mask
+from transformers.utils.import_utils import is_tracing
 
 from polyhead import masks
-from polyhead.hf.lazy_mask import LazyMask, Structure, lazy_mask
+from polyhead.hf.lazy_mask import Structure, lazy_mask
 
 
 def build_mask(
@@ -24,7 +25,7 @@ def build_mask(
     device: torch.device | str = "cpu",
     use_vmap: bool = False,
     **hints: Any,
-) -> LazyMask | None:
+) -> Tensor | None:
     """The mask that `mask_function` and the padding in `attention_mask` describe, as a rule.
 
     The offsets are the positions of the first query and the first key. The `hints` only tell other back ends
@@ -50,7 +51,9 @@ def build_mask(
         "device": device,
         "use_vmap": use_vmap,
     }
-    return lazy_mask(Structure(rule, first_query, arguments))
+    structure = Structure(rule, first_query, arguments)
+    # An export runs on fake tensors, which cannot be given another class.
+    return structure.dense() if torch.compiler.is_exporting() else lazy_mask(structure)
 
 
 def _pattern(
@@ -74,4 +77,4 @@ def _real_keys(attention_mask: Tensor | None, keys: int, kv_offset: Any) -> Tens
     if padded is None:
         return None
     real = padded[:, kv_offset : kv_offset + keys].bool()
-    return None if not torch.compiler.is_compiling() and real.all() else real
+    return None if not is_tracing(real) and real.all() else real
