@@ -52,5 +52,5 @@ class Layout:
 
 FORWARD = Layout("q k v out", "stats lse", ForwardJobs._fields)
 BACKWARD = Layout(
-    "q k v out grad_out grad_q grad_k grad_v", "stats grad_lse sums tables", BackwardJobs._fields
+    "q k v out grad_out grad_q grad_k grad_v", "stats grad_lse residue sums tables", BackwardJobs._fields
 )

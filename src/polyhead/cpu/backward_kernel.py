@@ -4,6 +4,7 @@ A job owns the gradient of its queries. The jobs of a K/V head add to its gradie
 after the one before it, so all threads work even on one head and every sum has a fixed order.
 """
 
+import operator
 from typing import Any
 
 from polyhead.cpu import kernel, lanes, maths
@@ -65,7 +66,9 @@ def _backward(worker: Worker, dtype: str, dim: int, v_dim: int) -> None:
                 rows.through_softmax(tile, weights, grads, ahead)
                 with code.when(worker.keep != 0):
                     tile.drop(weights)
-                with code.when(worker.score != 0):
+                with code.when(worker.residue != 0):
+                    rows.add_residue(tile, grads)
+                with code.when(worker.gradient != 0):
                     tile.routine("gradient", job.bits, products.data, grads.data, own_tables.address)
 
                 by_row = _pair_rows(tile, weights, grads) if form.pairs else (weights, grads.data)
@@ -209,6 +212,13 @@ class _Rows:
                 at[0] = weight
                 grads.set(row, column, weight * code.fma(grads.get(row, column), keep_scale, -mean))
             ahead.advance(BLOCK)
+
+    def add_residue(self, tile: Tile, grads: Matrix) -> None:
+        """Sums each row's score gradients. With an exact mean they would come to zero."""
+        code = self.code
+        with code.loop(0, tile.rows) as row, code.loop(*tile.columns) as column:
+            residue = self.job.worker.residue.pointer(F32) + self.job.row_number(tile.first + row)
+            residue[0] = residue[0] + lanes.fold(grads.get(row, column), operator.add)
 
     def write(self) -> None:
         job, code = self.job, self.code

@@ -33,7 +33,8 @@ def load(isa: InstructionSet, builder: str, *args: Any, names: tuple[str, ...]) 
             path = _cache_path(key)
             code = _read(path)
             if code is None:
-                code = compile_object(target_machine(isa), generate(isa, builder, *args))
+                machine = target_machine(isa)
+                code = machine.emit_object(optimize(machine, generate(isa, builder, *args)))
                 _write(path, code)
             engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(isa))
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -61,7 +62,7 @@ def target_machine(isa: InstructionSet) -> llvm.TargetMachine:
     )
 
 
-def compile_object(machine: llvm.TargetMachine, text: str) -> bytes:
+def optimize(machine: llvm.TargetMachine, text: str) -> llvm.ModuleRef:
     module = llvm.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
@@ -69,7 +70,7 @@ def compile_object(machine: llvm.TargetMachine, text: str) -> bytes:
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
     passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
-    return machine.emit_object(module)
+    return module
 
 
 @functools.cache

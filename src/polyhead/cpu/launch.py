@@ -119,13 +119,26 @@ def backward(
     program: Program,
     slots: tuple[int, ...],
 ) -> list[Tensor]:
-    sizes = Sizes.of(q.shape, v.shape)
-    if sizes.layout == "decode":
+    if Sizes.of(q.shape, v.shape).layout == "decode":
         # That layout sums a score in another order, and a weight is only right against a peak with its bits.
-        out, stats = torch.empty_like(out), torch.empty_like(stats)
-        forward(q, k, v, program, out, None, stats, "prefill")
+        stats = torch.empty_like(stats)
+        forward(q, k, v, program, torch.empty_like(out), None, stats, "prefill")
+        # On so few rows the plain formula rounds less than `out` has. A trial finds what that leaves over.
+        residue = stats.new_zeros(stats.shape[:3])
+        _backward((q, k, v, out, grad_out), (stats, None, residue), program, None)
+        grad_lse = -residue if grad_lse is None else grad_lse - residue
+    return _backward((q, k, v, out, grad_out), (stats, grad_lse, None), program, slots)
 
-    captured = CapturedGradients(program, slots)
+
+def _backward(
+    strided: Sequence[Tensor],
+    by_row: Sequence[Tensor | None],
+    program: Program,
+    slots: tuple[int, ...] | None,
+) -> list[Tensor]:
+    """The tensors come in the order of `BACKWARD`."""
+    q, k, v = strided[:3]
+    sizes, captured = Sizes.of(q.shape, v.shape), CapturedGradients(program, slots or ())
     jobs, own = schedule.backward(sizes, torch.get_num_threads(), captured.shared_along, captured.table_size)
     tables, described = captured.allocate(jobs.threads)
     sums = q.new_empty(own.slots * sizes.keys * (sizes.dim + sizes.v_dim + 2 * CHUNK), dtype=torch.float32)
@@ -133,9 +146,8 @@ def backward(
     arguments = BACKWARD.pack(
         program.scale,
         program.keep_scale,
-        *[word for x in (q, k, v, out, grad_out, *grads) for word in (x.data_ptr(), *x.stride())],
-        stats.data_ptr(),
-        0 if grad_lse is None else grad_lse.data_ptr(),
+        *[word for x in (*strided, *grads) for word in (x.data_ptr(), *x.stride())],
+        *[0 if x is None else x.data_ptr() for x in by_row],
         memory.in_huge_pages(sums).data_ptr(),
         tables,
     )
