@@ -30,7 +30,7 @@ def refusal(device: torch.device) -> str | None:
 def describe(q: Tensor, k: Tensor, v: Tensor, program: Program) -> tuple[str, str, tuple[int, int]]:
     program = plain.simplified(program, k.shape[2])
     card, kernel = hardware.card(q.device), tiles.forward_kernel(q, k)
-    sizes = tiles.choose(kernel, card, q.dtype, max(q.shape[3], v.shape[3]))
+    sizes = tiles.choose(kernel, card, q.dtype, max(q.shape[3], v.shape[3]), program.graph)
     if route := handover.route(q, k, v, program):
         call = "causal" if route.causal else "dense"
         return (

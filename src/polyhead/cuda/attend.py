@@ -23,7 +23,7 @@ def forward(
 ) -> None:
     inputs, kernel = (layout.aligned(q), layout.aligned(k), layout.aligned(v)), tiles.forward_kernel(q, k)
     spec, call = bind(kernel, inputs, program)
-    target = out if layout.is_aligned(out) else out.new_empty((*out.shape[:3], spec.v_dim.size))
+    target = out if layout.is_aligned(out) else out.new_empty((*out.shape[:3], spec.v_dim))
     wanted = lse is not None or stats is not None
     if lse is None or stats is None:
         spare = out.new_empty(
@@ -40,9 +40,10 @@ def forward(
 
 def _prefill(q: Tensor, k: Tensor, v: Tensor, results: Any, spec: Spec, call: Call) -> None:
     sources = (
-        layout.source(q, spec.queries, spec.dim, spec),
-        layout.source(k, spec.keys, spec.dim, spec),
-        layout.source(v, spec.keys, spec.v_dim, spec),
+        layout.source(q, spec.queries, spec),
+        layout.source(k, spec.keys, spec),
+        layout.source(v, spec.keys, spec),
+        (layout.view(k), layout.view(v)),
     )
     for schedule in schedules(q, spec, call):
         programs, taken = call.batch * call.heads * schedule.tiles, schedule.table
@@ -58,7 +59,7 @@ def _decode(q: Tensor, k: Tensor, v: Tensor, results: Any, spec: Spec, call: Cal
     width = spec.header + -(-key_tiles // splits) if spec.masked else 0
     schedule = Schedule(new_table(q, max(jobs * splits * width, 1)), width, 0, row_tiles)
     shape = (call.batch, call.heads, call.queries * splits) if splits > 1 else (1, 1, 1)
-    parts = layout.view(q.new_empty((*shape, PART_HEADER.value + spec.v_dim.size), dtype=torch.float32))
+    parts = layout.view(q.new_empty((*shape, PART_HEADER.value + spec.v_dim), dtype=torch.float32))
     views = (layout.view(q), layout.view(k), layout.view(v))
     launch.run(decode_kernel, jobs * splits, (*views, results, parts, splits, schedule, call), spec)
     if splits > 1:

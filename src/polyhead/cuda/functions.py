@@ -90,5 +90,6 @@ def gradient(graph: Graph, variant: Variant, slots: tuple[int, ...]) -> Any:
             graph.indexed_by(load) >= {"q", "k"},
         )
         lines.append(f"    add_gradient(sums[{slots.index(slot)}], {offset}, {value}, {distinct})")
-    lines.append(f"return tl.where(live, x{derived.score}, 0.0)")
+    unchanged = derived.graph.nodes[derived.score].op == "input" and not derived.loads
+    lines.append("return grad" if unchanged else f"return tl.where(live, x{derived.score}, 0.0)")
     return _define("gradient", ", score, grad, live, sums, adding: tl.constexpr", lines)

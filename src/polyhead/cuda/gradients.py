@@ -67,7 +67,7 @@ def backward(
         -call.queries % spec.queries + call.queries,
     )
 
-    row_terms = Aligned((stats.new_empty(row_jobs * 3 * spec.queries),))
+    row_terms = Aligned((stats.new_empty(3 * call.batch * call.heads, padded),))
     of_lse = (stats, 0) if grad_lse is None else (grad_lse, 1)
     launch.run(
         row_terms_kernel,
@@ -82,15 +82,14 @@ def backward(
         stats.new_empty((1, 1, 1, 8) if whole else (call.batch, call.heads // heads, *x.shape[2:]))
         for x in (k, v)
     ]
-    buffer = stats.new_empty((copies * call.batch, call.heads, padded, spec.dim.size))
+    buffer = stats.new_empty((copies * call.batch, call.heads, padded, spec.dim))
     sums = [_new_sums(program.tensors[slot], spec.deterministic) for slot in slots]
     tensors = (
-        layout.source(q, spec.queries, spec.dim, spec),
-        layout.source(k, spec.keys, spec.dim, spec),
-        layout.source(v, spec.keys, spec.v_dim, spec),
-        layout.source(grad_out, spec.queries, spec.v_dim, spec),
-        _summed_into(buffer.view(-1, spec.dim.size), spec),
-        row_terms,
+        layout.source(q, spec.queries, spec),
+        layout.source(grad_out, spec.queries, spec),
+        TensorDescriptor.from_tensor(row_terms[0], [1, spec.queries]) if spec.tma else row_terms,
+        (layout.view(q), layout.view(grad_out), row_terms, layout.view(k), layout.view(v)),
+        _summed_into(buffer.view(-1, spec.dim), spec),
         tuple(map(layout.view, (*grads[1:], *shares))),
     )
     for turn in range(2 if spec.deterministic and slots else 1):
@@ -117,5 +116,5 @@ def backward(
 
 def _summed_into(rows: Tensor, spec: Spec) -> Any:
     if spec.tma_sums:
-        return TensorDescriptor.from_tensor(rows, [spec.queries, spec.dim.padded])
+        return TensorDescriptor.from_tensor(rows, [spec.queries, spec.width])
     return Aligned((rows,))

@@ -1,7 +1,7 @@
 """Gives plain dense and causal calls to PyTorch's cuDNN or flash kernel.
 
 In those calls every query sees a key and every key is seen, so the meanings that those kernels lack never
-come up. Their log-sum-exp is stored as statistics with a peak of zero, so either backward pass can follow
+come up. Their log-sum-exp is stored as statistics with a sum of one, so either backward pass can follow
 either forward pass.
 """
 
@@ -70,7 +70,7 @@ def forward(
     if lse is not None:
         lse.copy_(results[1].reshape(lse.shape))
     if stats is not None:
-        stats.zero_()[..., 1] = results[1].reshape(stats.shape[:3])
+        torch.div(results[1].reshape(stats.shape[:3]), scale, out=stats.zero_()[..., 0])
 
 
 def takes_backward(grad_lse: Tensor | None) -> bool:

@@ -4,6 +4,7 @@ Triton's own launcher would compile anew whenever an integer became 1 or a multi
 the arguments follow from the `Spec` alone, so a kernel is found by one look-up.
 """
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -57,13 +58,14 @@ def build(kernel: Any, args: tuple[Any, ...], spec: Spec, warps: int) -> Any:
     hints = {path: [["tt.divisibility", divisor]] for path, divisor in _divisors(args)}
     source, card = ASTSource(kernel, signature, {"spec": spec}, hints), spec.key.card
     for stages in range(spec.stages, 0, -1):
-        # Without fused multiply-adds of the compiler's choosing, both passes get the same scores.
-        options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
+        # Without fused multiply-adds of the compiler's choosing, both passes get the same scores. Without
+        # `maxnreg`, the assembler may give a kernel 32 registers and spill the rest.
+        options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False, "maxnreg": 255}
         compiled = triton.compile(source, target=GPUTarget("cuda", card.capability, 32), options=options)
         if compiled.metadata.shared <= card.shared_memory:
             return compiled
     raise RuntimeError(
-        f"head sizes {spec.dim.size} and {spec.v_dim.size} in {spec.key.dtype} need "
+        f"head sizes {spec.dim} and {spec.v_dim} in {spec.key.dtype} need "
         f"{compiled.metadata.shared} bytes of shared memory, but this card has {card.shared_memory}"
     )
 
@@ -80,7 +82,8 @@ def _interpret(kernel: Any, programs: int, args: tuple[Any, ...], spec: Spec) ->
             return scalar(x, kind)
         return x.detach() if isinstance(x, Tensor) else x
 
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All-NaN")
         kernel[(programs,)](*typed(args, _type_of(args)), spec)
 
 

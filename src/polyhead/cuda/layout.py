@@ -6,7 +6,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from polyhead.cuda.kernels.arguments import ALIGNMENT, View
-from polyhead.cuda.spec import Side, Spec
+from polyhead.cuda.kernels.memory import tile_width
+from polyhead.cuda.spec import Spec
 
 _LONGEST_STEP = 2**23  # From row to row. Offsets within a tile then fit in 32 bits.
 
@@ -45,8 +46,8 @@ def describable(*tensors: Tensor) -> bool:
     return all(0 not in _strides(x) for x in tensors)
 
 
-def source(x: Tensor, height: int, side: Side, spec: Spec) -> Any:
+def source(x: Tensor, height: int, spec: Spec) -> Any:
     """What `load_tile` reads tiles of this height from."""
     if spec.tma:
-        return TensorDescriptor(x, list(x.shape), [*_strides(x), 1], [1, 1, height, side.padded])
+        return TensorDescriptor(x, list(x.shape), [*_strides(x), 1], [1, 1, height, tile_width(x.shape[3])])
     return view(x)

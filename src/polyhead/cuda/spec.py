@@ -2,24 +2,18 @@
 
 import functools
 import hashlib
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from polyhead.cuda import functions
 from polyhead.cuda.hardware import Card
+from polyhead.cuda.kernels.memory import tile_width
 from polyhead.cuda.lowering import Variant
 from polyhead.cuda.tiles import Tiles
 from polyhead.graph.nodes import Graph
 
-
-@dataclass(frozen=True)
-class Side:
-    """A head size, and the power of two that holds it in a tile."""
-
-    size: int
-    padded: int
+_STRIP = 16  # The least that a product takes. A careful sweep then needs fewer registers than the usual one.
 
 
 class Key(NamedTuple):
@@ -43,13 +37,16 @@ class Spec:
         graph, variant = key.graph, key.variant
         self.key, self.tma, self.deterministic = key, key.tma, key.deterministic
         self.queries, self.keys, self.warps, self.stages, self.persistent = key.tiles
-        self.dim, self.v_dim = (Side(n, max(16, 1 << (n - 1).bit_length())) for n in (key.dim, key.v_dim))
-        self.precision = "tf32" if key.tf32 else "ieee"
+        self.dim, self.v_dim = key.dim, key.v_dim
+        self.width, self.v_width = tile_width(key.dim), tile_width(key.v_dim)
+        self.wgmma = key.card.hopper and key.variant.coarse
+        self.tf32 = key.tf32
         self.tma_sums = key.tma and not key.deterministic  # The copy engine adds in no fixed order.
 
         # A program owns a tile of one side and meets tiles of the other: see `kernels.plan`.
-        self.by_keys = key.slots is not None
+        self.by_keys, self.learned = key.slots is not None, bool(key.slots)
         self.own, self.other = (self.keys, self.queries) if self.by_keys else (self.queries, self.keys)
+        self.strip, self.strips = _STRIP, self.other // _STRIP
         self.header = 1 + self.keys if self.by_keys else 1
 
         self.masked, self.scored, self.dropped = (

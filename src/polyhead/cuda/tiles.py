@@ -1,11 +1,13 @@
 """Tile sizes by kernel, architecture and head size. Lengths play no part, so they never recompile."""
 
+import functools
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from polyhead.cuda.hardware import Card
+from polyhead.cuda.hardware import INTERPRETER, Card
+from polyhead.graph.nodes import Graph
 
 _FEW = 16  # Up to so many queries are decoded, and up to so many packed rows take the small tile.
 
@@ -22,47 +24,32 @@ class Tiles(NamedTuple):
 # and `decode_many` larger ones. Cards other than Hopper take Ampere's tiles.
 TABLE: dict[tuple[str, str], dict[int, Tiles]] = {
     ("prefill", "hopper"): {
-        64: Tiles(128, 64, 8, 3, True),
+        64: Tiles(128, 64, 4, 3, True),
         128: Tiles(128, 128, 8, 3, True),
         256: Tiles(128, 32, 8, 3, True),
-        512: Tiles(32, 32, 8, 2, True),
+        512: Tiles(32, 32, 8, 3, True),
     },
     ("prefill", "ampere"): {
-        64: Tiles(128, 64, 4, 3),
+        64: Tiles(128, 64, 8, 3),
         128: Tiles(128, 64, 8, 3),
-        256: Tiles(64, 32, 4, 2),
-        512: Tiles(16, 32, 4, 2),
+        256: Tiles(64, 16, 4, 3),
+        512: Tiles(16, 32, 8, 2),
     },
-    ("prefill", "float32"): {
-        64: Tiles(64, 32, 8, 2),
-        128: Tiles(32, 32, 8, 2),
-        256: Tiles(16, 16, 8, 2),
-        512: Tiles(16, 16, 8, 1),
-    },
-    ("backward", "hopper"): {
-        64: Tiles(64, 128, 8, 3),
-        128: Tiles(64, 128, 8, 2),
-        256: Tiles(32, 32, 8, 2),
-        512: Tiles(16, 16, 8, 1),
-    },
+    ("prefill", "float32"): {64: Tiles(64, 32, 8, 2), 128: Tiles(16, 32, 8, 2), 512: Tiles(16, 16, 8, 1)},
+    ("backward", "hopper"): {128: Tiles(64, 128, 8, 3), 256: Tiles(32, 32, 8, 3), 512: Tiles(16, 16, 8, 2)},
     ("backward", "ampere"): {
-        64: Tiles(64, 128, 8, 2),
-        128: Tiles(32, 128, 8, 2),
-        256: Tiles(32, 32, 8, 2),
+        64: Tiles(64, 128, 8, 3),
+        128: Tiles(32, 128, 8, 3),
+        256: Tiles(16, 32, 8, 2),
         512: Tiles(16, 16, 8, 1),
     },
-    ("backward", "float32"): {
-        64: Tiles(32, 32, 8, 1),
-        128: Tiles(16, 32, 8, 1),
-        256: Tiles(16, 16, 8, 1),
-        512: Tiles(16, 16, 8, 1),
-    },
-    ("decode", "hopper"): {128: Tiles(16, 64, 4, 3), 256: Tiles(16, 32, 4, 3), 512: Tiles(16, 32, 4, 2)},
-    ("decode", "ampere"): {128: Tiles(16, 64, 4, 3), 256: Tiles(16, 32, 4, 3), 512: Tiles(16, 32, 4, 2)},
+    ("backward", "float32"): {64: Tiles(32, 32, 8, 1), 512: Tiles(16, 16, 8, 1)},
+    ("decode", "hopper"): {128: Tiles(16, 64, 4, 3), 256: Tiles(16, 32, 4, 3), 512: Tiles(16, 32, 8, 2)},
+    ("decode", "ampere"): {128: Tiles(16, 64, 4, 3), 256: Tiles(16, 32, 4, 3), 512: Tiles(16, 32, 8, 2)},
     ("decode", "float32"): {128: Tiles(16, 32, 8, 2), 512: Tiles(16, 16, 8, 1)},
-    ("decode_many", "hopper"): {128: Tiles(64, 64, 4, 3), 256: Tiles(64, 32, 4, 3), 512: Tiles(16, 32, 4, 2)},
-    ("decode_many", "ampere"): {128: Tiles(64, 64, 4, 3), 256: Tiles(64, 32, 4, 2), 512: Tiles(16, 32, 4, 2)},
-    ("decode_many", "float32"): {128: Tiles(32, 32, 8, 2), 512: Tiles(16, 16, 8, 1)},
+    ("decode_many", "hopper"): {128: Tiles(64, 64, 4, 3), 256: Tiles(32, 32, 8, 3), 512: Tiles(16, 32, 8, 2)},
+    ("decode_many", "ampere"): {128: Tiles(64, 64, 4, 3), 256: Tiles(32, 32, 8, 3), 512: Tiles(16, 32, 8, 2)},
+    ("decode_many", "float32"): {64: Tiles(32, 32, 8, 2), 128: Tiles(16, 32, 8, 2), 512: Tiles(16, 16, 8, 1)},
 }
 
 
@@ -72,6 +59,22 @@ def forward_kernel(q: Tensor, k: Tensor) -> str:
     return "decode" if q.shape[1] // k.shape[1] * q.shape[2] <= _FEW else "decode_many"
 
 
-def choose(kernel: str, card: Card, dtype: torch.dtype, head_size: int) -> Tiles:
-    family = "float32" if dtype is torch.float32 else "hopper" if card.hopper else "ampere"
-    return next(tiles for largest, tiles in TABLE[kernel, family].items() if head_size <= largest)
+@functools.cache
+def _heavy(graph: Graph) -> bool:
+    """Whether the graph holds further tiles in registers: those of dropout, or of a tensor that it reads."""
+    loads = [n for n in graph.needed(graph.mask, graph.score) if graph.nodes[n].op == "load"]
+    return graph.keep is not None or any(graph.inputs[n] >= {"q", "k"} for n in loads)
+
+
+def choose(
+    kernel: str, card: Card, dtype: torch.dtype, head_size: int, graph: Graph, learned: bool = False
+) -> Tiles:
+    """A heavy graph, or one whose tensors get gradients, halves the side that the kernel loops over."""
+    small = dtype is torch.float32 and card != INTERPRETER  # Whose time goes by the number of tiles.
+    family = "float32" if small else "hopper" if card.hopper else "ampere"
+    tiles = next(tiles for largest, tiles in TABLE[kernel, family].items() if head_size <= largest)
+    if not (learned or _heavy(graph)):
+        return tiles
+    if kernel == "backward":
+        return tiles._replace(queries=max(tiles.queries // 2, 16))
+    return tiles._replace(keys=max(tiles.keys // 2, 16))

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 
 from polyhead.cuda.kernels.language import INF, LOG2E, add_tile, anywhere, ceil_div, convert, dot, inline
-from polyhead.cuda.kernels.memory import load_tile, row_pointers, store_rows
-from polyhead.cuda.kernels.plan import entry_at, start_walk, table_row
+from polyhead.cuda.kernels.memory import load_some, load_tile, row_pointers, store_rows
+from polyhead.cuda.kernels.plan import start_walk, step_at, table_row
 from polyhead.cuda.kernels.scoring import final_scores, score_unit
 
 
@@ -19,71 +19,119 @@ def _add_to_queries(grad_q: tl.tuple, row: tl.tensor, share: tl.tensor, spec: tl
     if spec.tma_sums:
         add_tile(grad_q, row, share)
     else:
-        columns = tl.arange(0, spec.dim.padded)[None, :]
-        offsets = tl.arange(0, spec.queries)[:, None] * spec.dim.size + columns
-        pointers = grad_q[0] + row.to(tl.int64) * spec.dim.size + offsets
-        tl.atomic_add(pointers, share, columns < spec.dim.size, sem="relaxed")
+        columns = tl.arange(0, spec.width)[None, :]
+        offsets = tl.arange(0, spec.queries)[:, None] * spec.dim + columns
+        pointers = grad_q[0] + row.to(tl.int64) * spec.dim + offsets
+        tl.atomic_add(pointers, share, columns < spec.dim, sem="relaxed")
+
+
+@inline
+def _row_term(
+    terms: tl.tuple,
+    row: tl.tensor,
+    start: tl.tensor,
+    padded: tl.tensor,
+    height: tl.constexpr,
+    tma: tl.constexpr,
+) -> tl.tensor:
+    if tma:
+        vector = terms.load([row, start]).reshape(height)
+    else:
+        vector = tl.load(terms[0] + (row.to(tl.int64) * padded + start) + tl.arange(0, height))
+    return vector
 
 
 @inline
 def _sweep(
     held: tl.tuple,
-    streams: tl.tuple,
+    sources: tl.tuple,
+    shared: tl.tuple,
     at: tl.tuple,
     walk: tl.tuple,
     careful: tl.constexpr,
     call: tl.tuple,
     spec: tl.constexpr,
 ) -> tl.tuple:
-    """The careful form clears the queries that see nothing, and leaves all but k's and v's gradients alone."""
+    """The careful form leaves unread the queries that see nothing, which may hold NaN, and adds to no
+    gradients but those of k and v."""
     k, v, columns, ragged = held
-    queries, grad_outs, row_terms, grad_q, sums = streams
+    queries, grad_outs, row_terms = sources
+    grad_q, sums = shared
     copy, b, h, heads = at
+    height: tl.constexpr = spec.strip if careful else spec.queries
+    tma: tl.constexpr = spec.tma and not careful
     to_base2, padded = score_unit(call, spec) * LOG2E, ceil_div(call.queries, spec.queries) * spec.queries
-    grad_k = tl.full([spec.keys, spec.dim.padded], 0.0, tl.float32)
-    grad_v = tl.full([spec.keys, spec.v_dim.padded], 0.0, tl.float32)
+    grad_k = tl.full([spec.keys, spec.width], 0.0, tl.float32)
+    grad_v = tl.full([spec.keys, spec.v_width], 0.0, tl.float32)
 
-    n, entry = 0, entry_at(walk, 0, call, spec)
-    for _ in tl.range(walk.count * heads, num_stages=1 if careful else None):
-        start, partial = (entry >> 1) * spec.queries, ((entry & 1) != 0) | ragged
-        rows, plane = start + tl.arange(0, spec.queries)[None, :], b * call.heads + h
-        terms = row_terms[0] + (plane.to(tl.int64) * padded + start) * 3 + tl.arange(0, spec.queries)
-        peak, rest = tl.load(terms), tl.load(terms + spec.queries)
-        q = load_tile(queries, (b, h, start), call.queries, spec.queries, spec.dim, spec)
-        grad_out = load_tile(grad_outs, (b, h, start), call.queries, spec.queries, spec.v_dim, spec)
+    steps = walk.count * (spec.queries // height)
+    n, entry = 0, step_at(walk, 0, careful, call, spec)
+    # Hoisted out of the loop, the addresses of k and v in shared memory would take dozens of registers.
+    for _ in tl.range(steps * heads, num_stages=1 if careful else None, disable_licm=spec.wgmma):
+        start, partial = (entry >> 1) * height, ((entry & 1) != 0) | ragged
+        place, rows, plane = (b, h, start), start + tl.arange(0, height)[None, :], b * call.heads + h
         if careful:
-            q = tl.where(rest[:, None] == INF, 0.0, q)
-            grad_out = tl.where(rest[:, None] == INF, 0.0, grad_out)
+            rest = _row_term(row_terms, 3 * plane + 1, start, padded, height, False)
+            q = load_some(queries, place, rest != INF, spec.dim)
+        else:
+            q = load_tile(queries, place, call.queries, height, spec.dim, spec.tma)
 
-        products = dot(k, q.T, None, spec.precision)
-        scores = final_scores(products, partial, (b, h, rows, columns), call, spec)
+        real = columns < call.keys
+        if spec.scored:  # Otherwise the row terms give queries past the end no weight.
+            real &= rows < call.queries
+        products = dot(k, q.T, None, spec.tf32)
+        scores = final_scores(products, partial, (b, h, rows, columns), real, call, spec)
+        peak = _row_term(row_terms, 3 * plane, start, padded, height, tma)
         below_peak = tl.minimum(scores - peak[None, :], 0.0, propagate_nan=tl.PropagateNan.ALL)
+        rest = _row_term(row_terms, 3 * plane + 1, start, padded, height, tma)
         weights = tl.exp2(tl.fma(below_peak, to_base2, -rest[None, :]))
 
-        grad_weights, kept = dot(v, grad_out.T, None, spec.precision), weights
+        # The score function's derivative is linear. Applied first, it frees the registers of the scores.
+        slopes, live, scaled = weights, weights != 0, products * call.scale
+        if spec.scored and not spec.learned:
+            slopes = spec.gradient(b, h, rows, columns, call.captured, scaled, weights, live, sums, False)
+
+        if careful:
+            grad_out = load_some(grad_outs, place, rest != INF, spec.v_dim)
+        else:
+            grad_out = load_tile(grad_outs, place, call.queries, height, spec.v_dim, spec.tma)
+        mean = _row_term(row_terms, 3 * plane + 2, start, padded, height, tma)[None, :]
         if spec.dropped:
             keep = spec.keep(b, h, rows, columns, call.captured)[0]
-            kept = tl.where(keep, weights, 0.0)
-            grad_weights = tl.where(keep, grad_weights * call.keep_scale, 0.0)
-        grad_v = dot(convert(kept, v.dtype), grad_out, grad_v, spec.precision)
+            weights = tl.where(keep, weights, 0.0)
+            excess = tl.where(keep, dot(v, grad_out.T, None, spec.tf32) * call.keep_scale, 0.0) - mean
+        elif v.dtype == tl.float32:
+            excess = dot(v, grad_out.T, None, spec.tf32) - mean
+        else:  # Starting from the mean saves registers, at a rounding that 16 bits do not show.
+            excess = dot(v, grad_out.T, tl.broadcast_to(-mean, weights.shape), spec.tf32)
+        grad_v = dot(convert(weights, v.dtype), grad_out, grad_v, spec.tf32)
 
-        grad_scores = weights * (grad_weights - tl.load(terms + 2 * spec.queries)[None, :])
-        if spec.scored:
-            live, scaled = scores != -INF, products * call.scale
+        grad_scores = slopes * excess
+        if spec.scored and spec.learned:
             grad_scores = spec.gradient(
                 b, h, rows, columns, call.captured, scaled, grad_scores, live, sums, not careful
             )
         grad_products = convert(grad_scores, k.dtype)
-        grad_k = dot(grad_products, q, grad_k, spec.precision)
+        if careful or spec.wgmma:
+            grad_k = dot(grad_products, q, grad_k, spec.tf32)
         if not careful:
             row = (copy * call.batch * call.heads + plane) * padded + start
-            _add_to_queries(grad_q, row, dot(grad_products.T, k, None, spec.precision), spec)
+            _add_to_queries(grad_q, row, dot(k.T, grad_products, None, spec.tf32).T, spec)
+            if not spec.wgmma:  # Operands wait in registers here, so q is cheaper to read again than to keep.
+                q = load_tile(queries, place, call.queries, height, spec.dim, spec.tma)
+                grad_k = dot(grad_products, q, grad_k, spec.tf32)
 
         # One loop serves all the program's heads, so that its pipeline of loads is filled once.
-        last = n + 1 == walk.count
+        last = n + 1 == steps
         n, h = tl.where(last, 0, n + 1), h + last.to(tl.int32)
-        entry = entry_at(walk, n, call, spec)
+        entry = step_at(walk, n, careful, call, spec)
     return grad_k, grad_v
+
+
+@inline
+def _used(row: tl.tensor, real: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """The keys that some query sees. The others may hold NaN, so they are left unread."""
+    return real & (tl.load(row + 1 + tl.arange(0, spec.keys)) != 0) if spec.masked else real
 
 
 @inline
@@ -91,7 +139,8 @@ def _run(
     tile: tl.tensor,
     at: tl.tuple,
     sources: tl.tuple,
-    streams: tl.tuple,
+    views: tl.tuple,
+    shared: tl.tuple,
     targets: tl.tuple,
     schedule: tl.tuple,
     call: tl.tuple,
@@ -101,22 +150,21 @@ def _run(
     start = tile * spec.keys
     columns, row = start + tl.arange(0, spec.keys), table_row(schedule, b, h, tile, call, spec)
     walk = start_walk(row, 0, 1, call, spec)
-    k = load_tile(sources[0], (b, h // call.group, start), call.keys, spec.keys, spec.dim, spec)
-    v = load_tile(sources[1], (b, h // call.group, start), call.keys, spec.keys, spec.v_dim, spec)
-    if spec.masked:
-        used = tl.load(row + 1 + tl.arange(0, spec.keys)[:, None]) != 0
-        k, v = tl.where(used, k, 0.0), tl.where(used, v, 0.0)
+    real = columns < call.keys
+    used = _used(row, real, spec)
+    k = load_some(views[3], (b, h // call.group, start), used, spec.dim)
+    v = load_some(views[4], (b, h // call.group, start), used, spec.v_dim)
 
     held = (k, v, columns[:, None], start + spec.keys > call.keys)
-    grad_k, grad_v = _sweep(held, streams, at, walk, False, call, spec)
+    grad_k, grad_v = _sweep(held, sources, shared, at, walk, False, call, spec)
     if spec.masked or spec.scored:
         check = tl.sum(grad_k, 1) + tl.sum(grad_v, 1)
         if anywhere(check != check):
-            grad_k, grad_v = _sweep(held, streams, at, walk, True, call, spec)
-    if spec.masked:
-        grad_k, grad_v = tl.where(used, grad_k, 0.0), tl.where(used, grad_v, 0.0)
+            grad_k, grad_v = _sweep(held, (views[0], views[1], views[2]), shared, at, walk, True, call, spec)
+            shown = _used(row, real, spec)[:, None]
+            grad_k, grad_v = tl.where(shown, grad_k, 0.0), tl.where(shown, grad_v, 0.0)
 
-    grad_k, grad_v, real = grad_k * call.scale, grad_v * call.keep_scale, columns < call.keys
+    grad_k, grad_v = grad_k * call.scale, grad_v * call.keep_scale
     if heads == call.group:
         store_rows(row_pointers(targets[0], b, h // heads, columns), real, grad_k, spec.dim)
         store_rows(row_pointers(targets[1], b, h // heads, columns), real, grad_v, spec.v_dim)
@@ -128,11 +176,10 @@ def _run(
 @triton.jit
 def backward_kernel(
     q: tl.tuple,
-    k: tl.tuple,
-    v: tl.tuple,
     grad_out: tl.tuple,
-    grad_q: tl.tuple,
     row_terms: tl.tuple,
+    views: tl.tuple,
+    grad_q: tl.tuple,
     targets: tl.tuple,
     sums: tl.tuple,
     heads: tl.tensor,
@@ -141,7 +188,9 @@ def backward_kernel(
     call: tl.tuple,
     spec: tl.constexpr,
 ) -> None:
-    """A program serves `heads` query heads. `targets` are the gradients of k and v, then float32 buffers
+    """The first three may be descriptors; `views` are theirs, then those of k and v.
+
+    A program serves `heads` query heads. `targets` are the gradients of k and v, then float32 buffers
     for their shares if that is not the whole group.
 
     A head has `lanes` programs: one for each tile or, in the deterministic form, a few that take tiles in
@@ -149,9 +198,29 @@ def backward_kernel(
     """
     lane, plane = tl.program_id(0) % lanes, tl.program_id(0) // lanes * heads
     b, h = plane // call.heads, plane % call.heads
-    streams = (q, grad_out, row_terms, grad_q, sums)
+    sources, shared = (q, grad_out, row_terms), (grad_q, sums)
     if spec.deterministic:
         for turn in tl.range(lane, schedule.tiles, lanes, disable_licm=True):
-            _run(schedule.first + turn, (lane, b, h, heads), (k, v), streams, targets, schedule, call, spec)
+            _run(
+                schedule.first + turn,
+                (lane, b, h, heads),
+                sources,
+                views,
+                shared,
+                targets,
+                schedule,
+                call,
+                spec,
+            )
     else:
-        _run(schedule.first + lane, (lane * 0, b, h, heads), (k, v), streams, targets, schedule, call, spec)
+        _run(
+            schedule.first + lane,
+            (lane * 0, b, h, heads),
+            sources,
+            views,
+            shared,
+            targets,
+            schedule,
+            call,
+            spec,
+        )

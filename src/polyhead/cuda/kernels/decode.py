@@ -44,7 +44,7 @@ def decode_kernel(
     walk = start_walk(row, split, splits, call, spec)
 
     queries = load_rows(row_pointers(q, b, h, rows), real, spec.dim)
-    state = attend(queries, (k, v, kv_head), (b, h[:, None], rows[:, None]), walk, call, spec)
+    state = attend(queries, (k, v), (k, v), (b, h[:, None], kv_head, rows[:, None]), walk, call, spec)
     if splits == 1:
         finish(state, results, b, h, rows, call, spec)
     else:
@@ -63,7 +63,7 @@ def merge_kernel(
     b, h = plane // call.heads, plane % call.heads
     to_base2 = score_unit(call, spec) * LOG2E
     peak, total = tl.full([1], -INF, tl.float32), tl.full([1], 0.0, tl.float32)
-    acc = tl.full([1, spec.v_dim.padded], 0.0, tl.float32)
+    acc = tl.full([1, spec.v_width], 0.0, tl.float32)
 
     for step in range(ceil_div(splits, _MERGED)):
         split = step * _MERGED + tl.arange(0, _MERGED)

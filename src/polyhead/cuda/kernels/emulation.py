@@ -1,5 +1,6 @@
 """`intrinsics` for Triton's interpreter, computed by PyTorch on the interpreter's arrays."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -20,6 +21,8 @@ def _splat(block: tl.block_type, x: TensorHandle) -> TensorHandle:
 
 
 interpreter_builder.create_splat = _splat
+# Its checks for overflow take a quarter of the time, and are dropped unless it is debugging.
+interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
 
 
 def inline(function: Callable[..., Any]) -> Any:
@@ -44,13 +47,17 @@ def _write(x: torch.Tensor, dtype: tl.dtype, shape: Any) -> tl.tensor:
     return tl.tensor(TensorHandle(data, dtype), tl.block_type(dtype, list(shape)) if len(shape) else dtype)
 
 
+def condition(holds: tl.tensor, disable_licm: bool) -> tl.tensor:
+    return holds
+
+
 def convert(x: tl.tensor, dtype: tl.dtype) -> tl.tensor:
     if x.dtype == tl.float64:
         return x.to(dtype)
     return _write(_read(x).to(_DTYPES[dtype]), dtype, x.shape)
 
 
-def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor | None, precision: str) -> tl.tensor:
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor | None, tf32: bool) -> tl.tensor:
     assert a.dtype == b.dtype
     product = _read(a).float() @ _read(b).float()
     return _write(product if acc is None else product + _read(acc), tl.float32, product.shape)

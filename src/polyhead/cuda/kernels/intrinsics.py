@@ -4,14 +4,15 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-__all__ = ["add_tile", "convert", "dot", "fast_tanh", "inline", "libdevice"]
+__all__ = ["add_tile", "condition", "convert", "dot", "fast_tanh", "inline", "libdevice"]
 
 inline = triton.jit  # Marks a function that only kernels call.
+condition = tl.condition
 
 
 @inline
-def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, precision: tl.constexpr) -> tl.tensor:
-    return tl.dot(a, b, acc, input_precision=precision)
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, tf32: tl.constexpr) -> tl.tensor:
+    return tl.dot(a, b, acc, input_precision="tf32" if tf32 else "ieee")
 
 
 @inline

@@ -6,11 +6,38 @@ import triton.language as tl
 INTERPRETED = triton.knobs.runtime.interpret
 
 if INTERPRETED:
-    from polyhead.cuda.kernels.emulation import add_tile, convert, dot, fast_tanh, inline, libdevice
+    from polyhead.cuda.kernels.emulation import (
+        add_tile,
+        condition,
+        convert,
+        dot,
+        fast_tanh,
+        inline,
+        libdevice,
+    )
 else:
-    from polyhead.cuda.kernels.intrinsics import add_tile, convert, dot, fast_tanh, inline, libdevice
+    from polyhead.cuda.kernels.intrinsics import (
+        add_tile,
+        condition,
+        convert,
+        dot,
+        fast_tanh,
+        inline,
+        libdevice,
+    )
 
-__all__ = ["INF", "LOG2E", "add_tile", "anywhere", "convert", "dot", "fast_tanh", "inline", "libdevice"]
+__all__ = [
+    "INF",
+    "LOG2E",
+    "add_tile",
+    "anywhere",
+    "condition",
+    "convert",
+    "dot",
+    "fast_tanh",
+    "inline",
+    "libdevice",
+]
 
 INF = tl.constexpr(float("inf"))
 LOG2E = tl.constexpr(1.4426950408889634)

@@ -1,8 +1,14 @@
 """Moves tiles between tensors and registers. Rows and columns past the end read as zeros."""
 
+import triton
 import triton.language as tl
 
 from polyhead.cuda.kernels.language import convert, inline
+
+
+@triton.constexpr_function
+def tile_width(dim: int) -> int:
+    return max(16, 1 << (dim - 1).bit_length())
 
 
 @inline
@@ -12,33 +18,34 @@ def row_pointers(x: tl.tuple, b: tl.tensor, h: tl.tensor, rows: tl.tensor) -> tl
 
 
 @inline
-def load_rows(pointers: tl.tensor, real: tl.tensor, side: tl.constexpr) -> tl.tensor:
-    columns = tl.arange(0, side.padded)[None, :]
-    return tl.load(pointers[:, None] + columns, real[:, None] & (columns < side.size), other=0.0)
+def load_rows(pointers: tl.tensor, real: tl.tensor, dim: tl.constexpr) -> tl.tensor:
+    columns = tl.arange(0, tile_width(dim))[None, :]
+    return tl.load(pointers[:, None] + columns, real[:, None] & (columns < dim), other=0.0)
 
 
 @inline
-def store_rows(pointers: tl.tensor, real: tl.tensor, tile: tl.tensor, side: tl.constexpr) -> None:
-    columns = tl.arange(0, side.padded)[None, :]
+def store_rows(pointers: tl.tensor, real: tl.tensor, tile: tl.tensor, dim: tl.constexpr) -> None:
+    columns = tl.arange(0, tile_width(dim))[None, :]
     tile = convert(tile, pointers.dtype.element_ty)
-    tl.store(pointers[:, None] + columns, tile, real[:, None] & (columns < side.size))
+    tl.store(pointers[:, None] + columns, tile, real[:, None] & (columns < dim))
+
+
+@inline
+def load_some(x: tl.tuple, at: tl.tuple, wanted: tl.tensor, dim: tl.constexpr) -> tl.tensor:
+    """Of the rows of a view from `at`, a batch row, head and row, those that are `wanted`."""
+    b, h, start = at
+    steps = tl.arange(0, wanted.shape[0]) * x.by_row.to(tl.int32)
+    return load_rows(row_pointers(x, b, h, start) + steps, wanted, dim)
 
 
 @inline
 def load_tile(
-    x: tl.tuple,
-    at: tl.tuple,
-    length: tl.tensor,
-    height: tl.constexpr,
-    side: tl.constexpr,
-    spec: tl.constexpr,
+    x: tl.tuple, at: tl.tuple, length: tl.tensor, height: tl.constexpr, dim: tl.constexpr, tma: tl.constexpr
 ) -> tl.tensor:
-    """`height` rows from `at`, a batch row, head and row, of a TMA descriptor or a view."""
+    """`height` rows of a TMA descriptor or a view."""
     b, h, start = at
-    if spec.tma:
-        tile = x.load([b, h, start, 0]).reshape(height, side.padded)
+    if tma:
+        tile = x.load([b, h, start, 0]).reshape(height, tile_width(dim))
     else:
-        rows = tl.arange(0, height)
-        pointers = row_pointers(x, b, h, start) + rows * x.by_row.to(tl.int32)
-        tile = load_rows(pointers, rows < length - start, side)
+        tile = load_some(x, at, tl.arange(0, height) < length - start, dim)
     return tile

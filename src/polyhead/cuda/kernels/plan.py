@@ -60,8 +60,6 @@ def survey(
     length, own_length = _other_length(call, spec), call.keys if spec.by_keys else call.queries
     own, tiles = tl.minimum(indices, own_length - 1), ceil_div(length, spec.other)
     whole = length // spec.other  # The tiles after these reach past the end, so they need the mask.
-    if spec.by_keys:
-        whole = tl.where(anywhere(indices >= own_length), 0, whole)
     lanes, within = tl.arange(0, _CHUNK), tl.arange(0, spec.other)
     count, used = tl.full([], 0, tl.int32), tl.full([spec.keys], False, tl.int1)
 
@@ -129,11 +127,26 @@ def start_walk(
 
 
 @inline
-def entry_at(walk: tl.tuple, n: tl.tensor, call: tl.tuple, spec: tl.constexpr) -> tl.tensor:
-    """The n-th entry. Loops read one ahead, so that they never wait for it."""
+def _entry_at(walk: tl.tuple, n: tl.tensor, call: tl.tuple, spec: tl.constexpr) -> tl.tensor:
     if spec.masked:
         entry = tl.load(walk.entries + n, n < walk.count, other=0)
     else:
         tile = walk.first + walk.step * n
         entry = tile * 2 + (tile >= _other_length(call, spec) // spec.other).to(tl.int32)
+    return entry
+
+
+@inline
+def step_at(
+    walk: tl.tuple, n: tl.tensor, careful: tl.constexpr, call: tl.tuple, spec: tl.constexpr
+) -> tl.tensor:
+    """The entry for step n. A careful sweep cuts each tile into strips, all partial, and counts in those.
+
+    Loops ask one step ahead, so that they never wait for it.
+    """
+    if careful:
+        strip = (_entry_at(walk, n // spec.strips, call, spec) >> 1) * spec.strips + n % spec.strips
+        entry = strip * 2 + 1
+    else:
+        entry = _entry_at(walk, n, call, spec)
     return entry

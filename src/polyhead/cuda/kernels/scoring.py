@@ -16,24 +16,30 @@ def score_unit(call: tl.tuple, spec: tl.constexpr) -> tl.tensor:
 
 
 @inline
-def visible(site: tl.tuple, call: tl.tuple, spec: tl.constexpr) -> tl.tensor:
+def visible(site: tl.tuple, real: tl.tensor, call: tl.tuple, spec: tl.constexpr) -> tl.tensor:
     b, h, q, k = site
-    seen = (q < call.queries) & (k < call.keys)
-    if spec.masked:
-        seen &= spec.mask(b, h, q, k, call.captured)[0]
-    return seen
+    return real & spec.mask(b, h, q, k, call.captured)[0] if spec.masked else real
 
 
 @inline
 def final_scores(
-    products: tl.tensor, partial: tl.tensor, site: tl.tuple, call: tl.tuple, spec: tl.constexpr
+    products: tl.tensor,
+    partial: tl.tensor,
+    site: tl.tuple,
+    real: tl.tensor,
+    call: tl.tuple,
+    spec: tl.constexpr,
 ) -> tl.tensor:
+    """Scores that the mask hides, or that are not `real` but past an end, are -inf."""
     scores = products
     if spec.scored:
         b, h, q, k = site
         scores = tl.broadcast_to(
             spec.score(b, h, q, k, call.captured, products * call.scale)[0], products.shape
         )
+    masked = scores
     if partial:
-        scores = tl.where(visible(site, call, spec), scores, -INF)
-    return scores
+        masked = tl.where(visible(site, real, call, spec), scores, -INF)
+    # This choice compiles to nothing. It shows Triton, which does not look through an `if`, that the product
+    # feeds another, so that both get the same layout.
+    return tl.where(partial, masked, scores)

@@ -3,41 +3,46 @@
 import triton.language as tl
 
 from polyhead.cuda.kernels.language import INF, LOG2E, anywhere, convert, dot, inline
-from polyhead.cuda.kernels.memory import load_tile, row_pointers, store_rows
-from polyhead.cuda.kernels.plan import entry_at, report
+from polyhead.cuda.kernels.memory import load_some, load_tile, row_pointers, store_rows
+from polyhead.cuda.kernels.plan import report, step_at
 from polyhead.cuda.kernels.scoring import final_scores, score_unit, visible
 
 
 @inline
 def _sweep(
     q: tl.tensor,
-    source: tl.tuple,
+    sources: tl.tuple,
     at: tl.tuple,
     walk: tl.tuple,
     careful: tl.constexpr,
     call: tl.tuple,
     spec: tl.constexpr,
 ) -> tl.tuple:
-    keys, values, kv_head = source
-    b, h, rows = at
+    keys, values = sources
+    b, h, kv_head, rows = at
+    width: tl.constexpr = spec.strip if careful else spec.keys
     to_base2 = score_unit(call, spec) * LOG2E
     peak = tl.full([spec.queries], -INF, tl.float32)
     total = tl.full([spec.queries], 0.0, tl.float32)
-    acc = tl.full([spec.queries, spec.v_dim.padded], 0.0, tl.float32)
+    acc = tl.full([spec.queries, spec.v_width], 0.0, tl.float32)
 
-    entry = entry_at(walk, 0, call, spec)
-    for n in tl.range(walk.count, num_stages=1 if careful else None):
-        start, partial = (entry >> 1) * spec.keys, (entry & 1) != 0
-        entry = entry_at(walk, n + 1, call, spec)
-        columns = start + tl.arange(0, spec.keys)[None, :]
-        site = (b, h, rows, columns)
+    entry = step_at(walk, 0, careful, call, spec)
+    for n in tl.range(
+        walk.count * (spec.keys // width), num_stages=1 if careful else None, disable_licm=spec.wgmma
+    ):
+        start, partial = (entry >> 1) * width, (entry & 1) != 0
+        entry = step_at(walk, n + 1, careful, call, spec)
+        place, columns = (b, kv_head, start), start + tl.arange(0, width)[None, :]
+        site, real = (b, h, rows, columns), columns < call.keys
+        if careful:
+            real &= rows < call.queries
 
-        k = load_tile(keys, (b, kv_head, start), call.keys, spec.keys, spec.dim, spec)
-        products = dot(q, k.T, None, spec.precision)
-        scores = final_scores(products, partial, site, call, spec)
+        k = load_tile(keys, place, call.keys, width, spec.dim, spec.tma and not careful)
+        products = dot(q, k.T, None, spec.tf32)
+        scores = final_scores(products, partial, site, real, call, spec)
         if careful and spec.score_faults:
             code = spec.score(b, h, rows, columns, call.captured, products * call.scale)[1]
-            report(tl.where(visible(site, call, spec), code, 0), call)
+            report(tl.where(visible(site, real, call, spec), code, 0), call)
 
         # The peak is subtracted before anything is multiplied, which keeps huge scores exact.
         new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -48,27 +53,36 @@ def _sweep(
         if spec.dropped:
             weights = tl.where(spec.keep(b, h, rows, columns, call.captured)[0], weights, 0.0)
 
-        v = load_tile(values, (b, kv_head, start), call.keys, spec.keys, spec.v_dim, spec)
-        if careful and spec.masked:
-            v = tl.where(tl.max(visible(site, call, spec).to(tl.int32), 0)[:, None] != 0, v, 0.0)
-        acc = dot(convert(weights, v.dtype), v, acc * decay[:, None], spec.precision)
+        if careful:
+            v = load_some(
+                values, place, tl.max(visible(site, real, call, spec).to(tl.int32), 0) != 0, spec.v_dim
+            )
+        else:
+            v = load_tile(values, place, call.keys, width, spec.v_dim, spec.tma)
+        acc = dot(convert(weights, v.dtype), v, acc * decay[:, None], spec.tf32)
     return peak, total, acc
 
 
 @inline
 def attend(
-    q: tl.tensor, source: tl.tuple, at: tl.tuple, walk: tl.tuple, call: tl.tuple, spec: tl.constexpr
+    q: tl.tensor,
+    sources: tl.tuple,
+    views: tl.tuple,
+    at: tl.tuple,
+    walk: tl.tuple,
+    call: tl.tuple,
+    spec: tl.constexpr,
 ) -> tl.tuple:
     """Each row's largest score, the sum of its weights and its weighted sum of values.
 
     A NaN in a hidden value, or an index out of range, makes the result NaN. Only then is the sweep repeated
-    in the slower form that clears such values and reports such indices.
+    in its slow, careful form, which leaves such values unread and reports such indices.
     """
-    peak, total, acc = _sweep(q, source, at, walk, False, call, spec)
+    peak, total, acc = _sweep(q, sources, at, walk, False, call, spec)
     if spec.masked or spec.score_faults:
         check = tl.sum(acc, 1, keep_dims=True) + total[:, None]
-        if anywhere((check != check) & (at[2] < call.queries)):
-            peak, total, acc = _sweep(q, source, at, walk, True, call, spec)
+        if anywhere((check != check) & (at[3] < call.queries)):
+            peak, total, acc = _sweep(q, views, at, walk, True, call, spec)
     return peak, total, acc
 
 

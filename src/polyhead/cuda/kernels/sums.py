@@ -25,7 +25,7 @@ def _add(sums: tl.tuple, offset: tl.tensor, value: tl.tensor) -> None:
             tl.atomic_max(exponents + offset, exponent, wanted, sem="relaxed")
         else:
             exponent = tl.load(exponents + offset, wanted, other=LEAST_EXPONENT)
-            scale = ((254 + FRACTION_BITS - exponent) << 23).to(tl.float32, bitcast=True)
+            scale = ((254 - exponent + FRACTION_BITS) << 23).to(tl.float32, bitcast=True)
             tl.atomic_add(totals + offset, (value * scale).to(tl.int64), wanted, sem="relaxed")
 
 
