@@ -4,17 +4,17 @@ A job owns the gradient of its queries. The jobs of a K/V head add to its gradie
 after the one before it, so all threads work even on one head and every sum has a fixed order.
 """
 
+import functools
 import operator
 from typing import Any
 
-from polyhead.cpu import kernel, lanes, maths
+from polyhead.cpu import kernel, lanes, maths, read_ahead
 from polyhead.cpu.arguments import BACKWARD, BLOCK, CHUNK, PITCH
 from polyhead.cpu.code import Code
 from polyhead.cpu.gemm import gemm
 from polyhead.cpu.kernel import Worker
 from polyhead.cpu.layouts import DEPTH, across_keys, over_keys
 from polyhead.cpu.operands import Across, Along, Format, Matrix
-from polyhead.cpu.read_ahead import ReadAhead
 from polyhead.cpu.tiles import Block, Job, Tile
 from polyhead.cpu.values import F32, F64, I64, Pointer, Value
 
@@ -33,7 +33,6 @@ def _backward(worker: Worker, dtype: str, dim: int, v_dim: int) -> None:
     keys_along = Along(worker, form, BLOCK, dim)
     products, modified, grads = job.scores(), job.scores(), job.scores()
     weights = code.select(worker.score != 0, modified.data.address, products.data.address).pointer(F32)
-    ahead = ReadAhead(job, dim, v_dim, level=2)
     own_tables = worker.tables.pointer(F64) + (worker.thread + 1) * worker.table_size
 
     with worker.each_job() as claim:
@@ -46,7 +45,7 @@ def _backward(worker: Worker, dtype: str, dim: int, v_dim: int) -> None:
 
         with job.each_block(0, worker.keys) as block:
             sums.reach(index, block.key)
-            ahead.start(block, BLOCK, BLOCK, work_per_key=job.rows)
+            ahead = read_ahead.next_block(block, (dim, v_dim), keys_along, functools.partial(_dealt, job))
 
             def stage(key: Value, new: Value) -> None:
                 keys.stage(key, block.source("k"))
@@ -63,7 +62,7 @@ def _backward(worker: Worker, dtype: str, dim: int, v_dim: int) -> None:
                 with code.when(worker.keep != 0):
                     tile.draw_dropout()
                     tile.drop(grads.data)
-                rows.through_softmax(tile, weights, grads, ahead)
+                rows.through_softmax(tile, weights, grads)
                 with code.when(worker.keep != 0):
                     tile.drop(weights)
                 with code.when(worker.residue != 0):
@@ -74,7 +73,9 @@ def _backward(worker: Worker, dtype: str, dim: int, v_dim: int) -> None:
                 by_row = _pair_rows(tile, weights, grads) if form.pairs else (weights, grads.data)
                 _over_rows(tile, by_row[0], rows.grad_out_along, sums.v)
                 _over_rows(tile, by_row[1], rows.q_along, sums.k)
-                over_keys(tile, grads, keys_along, lambda r, c, x: rows.grad_q.add(tile.first + r, c, x))
+                over_keys(
+                    tile, grads, keys_along, lambda r, c, x: rows.grad_q.add(tile.first + r, c, x), ahead
+                )
             sums.add(index, block)
 
         rows.write()
@@ -119,7 +120,6 @@ def _over_rows(tile: Tile, by_row: Pointer, rows: Along, out: Matrix) -> None:
         left,
         right,
         out.add,
-        row_steps=(4, 2),
     )
 
 
@@ -196,7 +196,7 @@ class _Rows:
         ):
             self._means[row] = self._means[row] - worker.grad_lse.pointer(F32)[job.row_number(row)]
 
-    def through_softmax(self, tile: Tile, scores: Pointer, grads: Matrix, ahead: ReadAhead) -> None:
+    def through_softmax(self, tile: Tile, scores: Pointer, grads: Matrix) -> None:
         """Overwrites scores with weights, and the weights' gradients with those of the scores."""
         code, job, keep_scale = self.code, self.job, self.job.worker.keep_scale
         with code.loop(0, tile.rows) as row:
@@ -211,7 +211,6 @@ class _Rows:
                 )
                 at[0] = weight
                 grads.set(row, column, weight * code.fma(grads.get(row, column), keep_scale, -mean))
-            ahead.advance(BLOCK)
 
     def add_residue(self, tile: Tile, grads: Matrix) -> None:
         """Sums each row's score gradients. With an exact mean they would come to zero."""

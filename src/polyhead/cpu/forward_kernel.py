@@ -30,7 +30,6 @@ def _forward(worker: Worker, layout: str, dtype: str, dim: int, v_dim: int) -> N
         with code.loop(0, job.rows) as row:
             queries.stage(form, row, job.row("q", row), dim)
             softmax.reset(row)
-            job.prefetch("out", row, v_dim)
 
         start = index % worker.splits * worker.split_keys
         with job.each_block(start, code.min(start + worker.split_keys, worker.keys)) as block:
@@ -39,7 +38,7 @@ def _forward(worker: Worker, layout: str, dtype: str, dim: int, v_dim: int) -> N
                 products.score(tile, queries, scores)
                 tile.modify_and_mask(scores, scores.data)
                 softmax.raise_peaks(tile, scores)
-                softmax.weigh(tile, scores, products.between_rows)
+                softmax.weigh(tile, scores)
                 products.attend(tile, scores, softmax.sums, softmax.decays)
 
         last = code.choose(worker.splits > 1, lambda: softmax.merge_splits(index), lambda: code.value(True))
@@ -108,7 +107,7 @@ class _RunningSoftmax:
             self.peaks[tile.first + row], self._shifts[row] = new, self._shift(new)
             self.decays[row] = self._weight(old, self._shift(new))
 
-    def weigh(self, tile: Tile, scores: Matrix, between_rows: Any) -> None:
+    def weigh(self, tile: Tile, scores: Matrix) -> None:
         """Overwrites the scores with their weights, as words for the next product."""
         code, form = self.code, self.form
         weights = scores.data.view(form.stored if form.pairs else F32)
@@ -131,7 +130,6 @@ class _RunningSoftmax:
 
             each_column(visit)
             self.totals.set(tile.first + row, 0, total.get())
-            between_rows()
 
         self._per_row(tile, weigh_row)
         with code.when(self.job.worker.keep != 0):

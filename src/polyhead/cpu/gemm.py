@@ -18,7 +18,7 @@ def gemm(
     left: Callable[[Any, Value], Value],
     right: Callable[[Value, Any, int], list[Value]],
     finish: Callable[[Any, Any, Value], None],
-    row_steps: tuple[int, ...] = (4, 1),
+    row_steps: tuple[int, ...] = (4, 2),
     each_step: Callable[[int, int], None] | None = None,
 ) -> None:
     """For each row r and column c of the ranges, `finish(r, c, sum over t of left(r, t) * right(t, c))`.

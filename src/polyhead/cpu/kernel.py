@@ -53,17 +53,26 @@ class Worker:
     @contextmanager
     def each_job(self, at_once: Any = 1) -> Iterator[Value]:
         """Jobs are handed out in order, so one may safely wait for any before it."""
-        job = self.code.variable(0)
+        code, job = self.code, self.code.variable(0)
+        self._early, self._current, self._at_once = code.variable(-1), job, at_once
 
         def claim() -> Value:
-            job.set((self._context + _NEXT_JOB).fetch_add(1) * at_once)
+            job.set(code.choose(self._early.get() < 0, self._claim, self._early.get))
+            self._early.set(-1)
             return job.get() < self.jobs
 
-        with (
-            self.code.repeat(claim),
-            self.code.loop(job.get(), self.code.min(job.get() + at_once, self.jobs)) as index,
-        ):
+        with code.repeat(claim), code.loop(job.get(), code.min(job.get() + at_once, self.jobs)) as index:
             yield index
+
+    def _claim(self) -> Value:
+        return (self._context + _NEXT_JOB).fetch_add(1) * self._at_once
+
+    def claim_early(self) -> Value:
+        """This thread's next job, as a hint for prefetching. Near the end it is left for whoever is free."""
+        plenty = self._current.get() + 2 * self.threads * self._at_once < self.jobs
+        with self.code.when(plenty & (self._early.get() < 0)):
+            self._early.set(self._claim())
+        return self.code.min(self.code.max(self._early.get(), self._current.get()), self.jobs - 1)
 
     def wait(self, job: Value, mark: Any) -> None:
         """Until `job` has published progress of at least `mark`."""

@@ -5,16 +5,14 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from polyhead.cpu import lanes
+from polyhead.cpu import lanes, read_ahead
 from polyhead.cpu.arguments import BLOCK, CHUNK
 from polyhead.cpu.gemm import gemm
 from polyhead.cpu.operands import Across, Along, Matrix
-from polyhead.cpu.read_ahead import ReadAhead
 from polyhead.cpu.tiles import Block, Job, Tile
 from polyhead.cpu.values import Pointer, Value
 
 DEPTH = 128  # Longer dot products are summed in parts, which rounds less and keeps a panel in the cache.
-_LEAD_BYTES = 6144  # How far decoding reads ahead: enough to cover the latency of memory.
 
 
 def across_keys(tile: Tile, rows: Matrix, keys: Across, out: Matrix) -> None:
@@ -25,7 +23,7 @@ def across_keys(tile: Tile, rows: Matrix, keys: Across, out: Matrix) -> None:
 
     code = tile.code
     if keys.depth <= DEPTH:
-        gemm(code, keys.form.dot, (0, tile.rows), tile.columns, (0, keys.depth), left, keys, out.set)
+        gemm(code, keys.form.dot, tile.even_rows, tile.columns, (0, keys.depth), left, keys, out.set)
         return
     with code.loop(0, keys.depth, DEPTH) as first:
 
@@ -33,13 +31,34 @@ def across_keys(tile: Tile, rows: Matrix, keys: Across, out: Matrix) -> None:
             out.set(row, column, code.select(first == 0, x, out.get(row, column) + x))
 
         depth = (first, code.min(first + DEPTH, keys.depth))
-        gemm(code, keys.form.dot, (0, tile.rows), tile.columns, depth, left, keys, add)
+        gemm(code, keys.form.dot, tile.even_rows, tile.columns, depth, left, keys, add)
 
 
-def over_keys(tile: Tile, weights: Matrix, keys: Along, finish: Callable[[Any, Any, Value], None]) -> None:
+def over_keys(
+    tile: Tile,
+    weights: Matrix,
+    keys: Along,
+    finish: Callable[[Any, Any, Value], None],
+    ahead: read_ahead.Pacer,
+) -> None:
     """For each of the tile's rows, the block's rows summed with its weights."""
     depth = (tile.keys[0] // keys.form.per_word, tile.keys[1] // keys.form.per_word)
-    gemm(tile.code, keys.form.dot, (0, tile.rows), (0, keys.columns), depth, weights.word, keys, finish)
+
+    def pace(tall: int, wide: int) -> None:
+        if tall == tile.code.isa.tile[0]:
+            ahead.advance(tall * wide)
+
+    gemm(
+        tile.code,
+        keys.form.dot,
+        tile.even_rows,
+        (0, keys.columns),
+        depth,
+        weights.word,
+        keys,
+        finish,
+        each_step=pace,
+    )
 
 
 class Prefill:
@@ -48,10 +67,10 @@ class Prefill:
     def __init__(self, job: Job, dim: int, v_dim: int) -> None:
         self._keys = Across(job.worker, job.form, BLOCK, dim)
         self._values = Along(job.worker, job.form, BLOCK, v_dim)
-        self._ahead = ReadAhead(job, dim, v_dim, level=2)
 
     def enter(self, block: Block) -> None:
-        self._ahead.start(block, BLOCK, BLOCK, work_per_key=block.job.rows)
+        sizes, splits = (self._keys.size, self._values.size), block.job.worker.splits
+        self._ahead = read_ahead.next_block(block, sizes, self._values, lambda claim: claim // splits)
 
     def score(self, tile: Tile, queries: Matrix, scores: Matrix) -> None:
         def stage(key: Value, new: Value) -> None:
@@ -61,9 +80,6 @@ class Prefill:
         tile.stage(stage)
         across_keys(tile, queries, self._keys, scores)
 
-    def between_rows(self) -> None:
-        self._ahead.advance(BLOCK)
-
     def attend(self, tile: Tile, weights: Matrix, sums: Matrix, decays: Pointer) -> None:
         def accumulate(row: Any, column: Any, weighted: Value) -> None:
             sums.set(
@@ -72,7 +88,7 @@ class Prefill:
                 tile.code.fma(sums.get(tile.first + row, column), decays[row], weighted),
             )
 
-        over_keys(tile, weights, self._values, accumulate)
+        over_keys(tile, weights, self._values, accumulate, self._ahead)
 
 
 class Decode:
@@ -81,15 +97,9 @@ class Decode:
     def __init__(self, job: Job, dim: int, v_dim: int) -> None:
         self._code, self._form, self._dim, self._v_dim = job.code, job.form, dim, v_dim
         self._columns = job.form.registers(v_dim)
-        self._ahead = ReadAhead(job, dim, v_dim, level=1)
 
     def enter(self, block: Block) -> None:
-        # Keys are used in the first half of a block's time and values in the second, so keys lead by more.
-        lead = _LEAD_BYTES // max(self._ahead.row_bytes)
-        self._ahead.start(block, BLOCK // 2 + lead, lead, work_per_key=2 * block.job.rows * self._columns)
-
-    def between_rows(self) -> None:
-        """The products do the reading ahead."""
+        self._ahead = read_ahead.just_ahead(block, self._dim, self._v_dim, 2 * block.job.rows * self._columns)
 
     def score(self, tile: Tile, queries: Matrix, scores: Matrix) -> None:
         """Dot products with the head dimension in the lanes, a register's worth of them summed at once."""

@@ -1,35 +1,70 @@
-"""Prefetches K and V at the pace of the arithmetic, so that memory and the core work side by side."""
+"""Prefetches at the pace of the arithmetic, so that memory and the core work side by side."""
 
+from collections.abc import Callable
 from typing import Any
 
-from polyhead.cpu.arguments import LINE
-from polyhead.cpu.tiles import Block, Job
-from polyhead.cpu.values import I8
+from polyhead.cpu.arguments import BLOCK, LINE
+from polyhead.cpu.code import Code
+from polyhead.cpu.operands import Panel
+from polyhead.cpu.tiles import Block, Rows
+from polyhead.cpu.values import Pointer, Value
+
+_LEAD_BYTES = 6144  # How far decoding reads ahead: enough to cover the latency of memory.
 
 
-class ReadAhead:
-    """Two steady streams, a row of K and a row of V in turn, which is what the memory system serves best."""
+class Pacer:
+    """Runs `fetch(0)`, `fetch(1)` and so on, one for each `cost` units of work that are reported."""
 
-    def __init__(self, job: Job, dim: int, v_dim: int, level: int) -> None:
-        code, itemsize = job.code, job.form.itemsize
-        self._code, self._level, self.row_bytes = code, level, (dim * itemsize, v_dim * itemsize)
-        self._strides = [stride * itemsize for stride in (job.worker.k_row, job.worker.v_row)]
-        self._rows, self._credit = [code.variable(0), code.variable(0)], code.variable(0)
-
-    def start(self, block: Block, k_lead: int, v_lead: int, work_per_key: Any) -> None:
-        """Begins so many rows past the block's first, and moves on by one for each `work_per_key`."""
-        for row, name, lead in zip(self._rows, "kv", (k_lead, v_lead), strict=True):
-            row.set(block.addresses(name, lead)[0])
-        self._cost = work_per_key
-        self._credit.set(0)
+    def __init__(self, code: Code, cost: Any, fetch: Callable[[Value], None]) -> None:
+        self._code, self._cost, self._fetch = code, cost, fetch
+        self._step, self._credit = code.variable(0), code.variable(0)
 
     def advance(self, work: int) -> None:
         self._credit.set(self._credit.get() + work)
         with self._code.repeat(lambda: self._credit.get() >= self._cost):
-            for offset in range(0, max(self.row_bytes), LINE):
-                for row, size in zip(self._rows, self.row_bytes, strict=True):
-                    if offset < size:
-                        row.get().pointer(I8).prefetch(offset, self._level)
-            for row, stride in zip(self._rows, self._strides, strict=True):
-                row.set(row.get() + stride)
+            self._fetch(self._step.get())
+            self._step.set(self._step.get() + 1)
             self._credit.set(self._credit.get() - self._cost)
+
+
+def _prefetch(rows: list[tuple[Pointer, int]], level: int) -> None:
+    """Rows of these sizes, a line of each in turn: steady streams are what memory serves best."""
+    for at in range(0, max(size for _, size in rows), LINE // rows[0][0].itemsize):
+        for row, size in rows:
+            if at < size:
+                row.prefetch(at, level)
+
+
+def just_ahead(block: Block, dim: int, v_dim: int, work: Any) -> Pacer:
+    """For a block whose rows are used where they lie, in `work` units a key."""
+    lead = _LEAD_BYTES // (max(dim, v_dim) * block.job.form.itemsize)
+    # Keys are used in the first half of a block's time and values in the second, so keys lead by more.
+    k, v = block.row("k", BLOCK // 2 + lead), block.row("v", lead)
+    k_row, v_row = block.job.worker.k_row, block.job.worker.v_row
+    return Pacer(
+        block.code, work, lambda i: _prefetch([(k + i * k_row, dim), (v + i * v_row, v_dim)], level=1)
+    )
+
+
+def next_block(block: Block, sizes: tuple[int, int], panel: Panel, job_of: Callable[[Value], Value]) -> Pacer:
+    """For a block that is staged, paced by the product with `panel`. Fetches the next one. During a job's
+    last, it fetches the rows of `out` and what this thread's next job starts with."""
+    job, code, worker = block.job, block.code, block.job.worker
+    (dim, v_dim), work = sizes, panel.columns * panel.depth
+    last = block.key + BLOCK >= worker.keys
+    following = Rows(job, code.choose(last, lambda: job_of(worker.claim_early()), lambda: code.value(0)))
+
+    def first_row(name: str) -> Pointer:
+        return code.select(last, following.keys(name).address, block.row(name, BLOCK).address).pointer(
+            job.form.stored
+        )
+
+    k, v, k_row, v_row = first_row("k"), first_row("v"), worker.k_row, worker.v_row
+
+    def fetch(i: Value) -> None:
+        with code.when(i < BLOCK):
+            _prefetch([(k + i * k_row, dim), (v + i * v_row, v_dim)], level=2)
+        with code.when(last & (i < job.rows)):
+            _prefetch([(following.locate("q", i), dim), (job.row("out", i), v_dim)], level=2)
+
+    return Pacer(code, code.max(job.rows * work // code.max(job.rows, BLOCK), 1), fetch)

@@ -12,12 +12,29 @@ from typing import Any
 
 from llvmlite import ir
 
-from polyhead.cpu.arguments import BLOCK, CHUNK, JOB_ROWS, LINE, PITCH, TILE_ROWS
+from polyhead.cpu.arguments import BLOCK, CHUNK, JOB_ROWS, PITCH, TILE_ROWS
 from polyhead.cpu.kernel import Worker
 from polyhead.cpu.operands import Format, Matrix, Source
 from polyhead.cpu.routines import EMPTY, FULL, WORDS
 from polyhead.cpu.values import BOOL, F32, I16, I32, I64, Pointer, Value
 from polyhead.validate import MAX_HEAD_SIZE
+
+
+class Rows:
+    """Where a job lies. Those of a K/V head run from its last rows, the longest if causal, to its first."""
+
+    def __init__(self, job: "Job", index: Value) -> None:
+        self._worker, self._stored = job.worker, job.form.stored
+        self.head, self.turn = index // job.per_head, index % job.per_head
+        self.b, self.kv_head = self.head // job.worker.kv_heads, self.head % job.worker.kv_heads
+        self.first = (job.per_head - 1 - self.turn) * job.worker.job_rows
+
+    def keys(self, name: str) -> Pointer:
+        return self._worker.row(name, self._stored, self.b, self.kv_head, self.b.code.value(0))
+
+    def locate(self, name: str, row: Value) -> Pointer:
+        group, at = self._worker.group, self.first + row
+        return self._worker.row(name, self._stored, self.b, self.kv_head * group + at % group, at // group)
 
 
 class Job:
@@ -40,11 +57,14 @@ class Job:
         return Matrix(self.worker, self.tile_rows, PITCH)
 
     def start(self, index: Value) -> None:
-        """Takes up a job. Those of a K/V head run from its last rows, the longest if causal, to its first."""
-        worker, code = self.worker, self.code
-        self.head, self.turn = index // self.per_head, index % self.per_head
-        self.b, self.kv_head = self.head // worker.kv_heads, self.head % worker.kv_heads
-        first = (self.per_head - 1 - self.turn) * worker.job_rows
+        worker, code, place = self.worker, self.code, Rows(self, index)
+        self.head, self.turn, self.b, self.kv_head, first = (
+            place.head,
+            place.turn,
+            place.b,
+            place.kv_head,
+            place.first,
+        )
         self.rows = code.min(worker.job_rows, worker.queries * worker.group - first)
         member, query = code.variable(first % worker.group), code.variable(first // worker.group)
         with code.loop(0, self.rows) as row:
@@ -52,18 +72,11 @@ class Job:
             wraps = member.get() + 1 == worker.group
             member.set(code.select(wraps, 0, member.get() + 1))
             query.set(query.get() + wraps.to(I64))
-        self._first_key = {
-            name: worker.row(name, self.form.stored, self.b, self.kv_head, code.value(0)) for name in "kv"
-        }
+        self._first_key = {name: place.keys(name) for name in "kv"}
 
     def row(self, name: str, row: Value) -> Pointer:
         """One of the job's rows in q or a tensor shaped like it."""
         return self.worker.row(name, self.form.stored, self.b, self.heads[row], self.queries[row])
-
-    def prefetch(self, name: str, row: Value, size: int) -> None:
-        start = self.row(name, row)
-        for at in range(0, size, LINE // start.itemsize):
-            start.prefetch(at)
 
     def row_number(self, row: Value) -> Value:
         """Where the row is in a contiguous (batch, heads, queries) tensor."""
@@ -110,11 +123,14 @@ class Block:
         so that a NaN in padding has no effect."""
         return lambda key: self.job._addresses[name][key].pointer(self.job.form.stored)
 
+    def row(self, name: str, key: Any) -> Pointer:
+        """One of k or v, counted from this block's first."""
+        return self.job._first_key[name] + (self.key + key) * getattr(self.job.worker, f"{name}_row")
+
     def addresses(self, name: str, key: Any) -> Value:
-        """Those of a chunk of rows of k or v, counted from this block's first."""
-        first = self.job._first_key[name]
-        step = getattr(self.job.worker, f"{name}_row") * first.itemsize
-        return first.address + (self.key + key) * step + self.code.iota(CHUNK) * step
+        """Those of a chunk of such rows."""
+        step = getattr(self.job.worker, f"{name}_row") * self.job.form.itemsize
+        return self.row(name, key).address + self.code.iota(CHUNK) * step
 
     def was_staged(self, chunk: Value) -> Value:
         return self.job._staged[chunk] != 0
@@ -159,6 +175,7 @@ class Tile:
         )
         self.chunks = (trailing.to(I64), 32 - leading.to(I64))
         self.keys = (self.chunks[0] * CHUNK, self.chunks[1] * CHUNK)
+        self.even_rows = (0, rows + rows % 2)  # A spare row of scratch saves the products a shape of block.
         per_chunk = CHUNK // self.code.lanes
         self.columns = (self.chunks[0] * per_chunk, self.chunks[1] * per_chunk)
 
