@@ -1,5 +1,6 @@
 """The time of a process's first call, and the changes that must not compile anything."""
 
+import gc
 import os
 import tempfile
 import time
@@ -17,6 +18,7 @@ def first_call(cache: str, dtype: str, queries: int, own_functions: bool = False
     os.environ["POLYHEAD_CACHE"] = cache
     q, kv = normal(8, queries, 64, dtype), normal(2, 256, 64, dtype)
     slopes = torch.rand(8)
+    gc.collect()  # Else the full collection that importing PyTorch has made due may fall in the call.
     start = time.perf_counter()
     if own_functions:
         ph.attention(

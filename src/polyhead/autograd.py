@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from polyhead import operators, reference
+from polyhead import modes, operators, reference
 from polyhead.graph.program import Program
 
 _Gradient: TypeAlias = Tensor | None
@@ -45,7 +45,8 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(settings: _Settings, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return operators.attention(*inputs[:3], *_fields(settings.program, inputs[3:]))
+        run = operators.run_forward if operators.needless(*inputs) else operators.attention
+        return run(*inputs[:3], *_fields(settings.program, inputs[3:]))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -65,7 +66,9 @@ def _gradients(ctx: Any, grad_out: _Gradient, grad_lse: _Gradient, wanted: Seque
     out, stats, *inputs = ctx.saved_tensors
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
     slots = [slot for slot, want in enumerate(wanted) if want]
-    grads = _Backward.apply(_Settings(ctx.program, slots), out.detach(), stats, grad_out, grad_lse, *inputs)
+    differentiable = torch.is_grad_enabled() or modes.transformed()
+    run = _Backward.apply if differentiable else _Backward.forward
+    grads = run(_Settings(ctx.program, slots), out.detach(), stats, grad_out, grad_lse, *inputs)
     captured = dict(zip(slots, grads[3:], strict=True))
     return [*grads[:3], *(captured.get(slot) for slot in range(len(wanted)))]
 
@@ -76,7 +79,8 @@ class _Backward(torch.autograd.Function):
     @staticmethod
     def forward(settings: _Settings, out: Tensor, stats: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
         fields = _fields(settings.program, inputs[5:])
-        return tuple(operators.attention_backward(*inputs[:5], out, stats, *fields, settings.slots))
+        run = operators.run_backward if operators.needless(out, *inputs) else operators.attention_backward
+        return tuple(run(*inputs[:5], out, stats, *fields, settings.slots))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:

@@ -1,6 +1,7 @@
 """The public functions, and the way of a call: validate, trace, choose a back end, run."""
 
 import math
+import operator
 import warnings
 from collections.abc import Sequence
 
@@ -11,10 +12,12 @@ from torch import Tensor
 from polyhead import autograd, dispatch, modes, reference, validate
 from polyhead.graph.program import Program
 from polyhead.masks import MaskLike
-from polyhead.operators import dense_rows, new_output
+from polyhead.operators import dense_rows, needless, new_output
 from polyhead.scores import ScoreLike
 from polyhead.site import FallbackWarning
 from polyhead.trace import trace
+
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
 def attention(
@@ -106,13 +109,10 @@ def _autocast(x: Tensor) -> Tensor:
 
 
 def _direct(q: Tensor, k: Tensor, v: Tensor, program: Program) -> bool:
-    """Whether the kernel can run with no operator around it, whose dispatch would outlast a small call."""
-    if torch.compiler.is_compiling() or modes.transformed() or modes.observed():
+    """Whether the call is just a kernel: no gradient, no operator and no reference."""
+    tensors = (q, k, v, *program.tensors)
+    if not needless(*tensors) or (torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, tensors))):
         return False
-    grad = torch.is_grad_enabled()
-    for x in (q, k, v, *program.tensors):
-        if (grad and x.requires_grad) or (type(x) is not Tensor and type(x) is not torch.nn.Parameter):
-            return False
     return dispatch.refusal(q, v, program) is None
 
 

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from polyhead import dispatch
+from polyhead import dispatch, modes
 from polyhead.graph.program import Program
 
 _PROGRAM = "str text, Tensor[] tensors, SymInt[] integers, float[] reals, float scale, float keep_scale"
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
 _library = torch.library.Library("polyhead", "DEF")
 _library.define(f"attention(Tensor q, Tensor k, Tensor v, {_PROGRAM}) -> (Tensor, Tensor, Tensor)")
 _library.define(
@@ -38,19 +39,27 @@ def dense_rows(x: Tensor) -> Tensor:
     return x if x.stride()[3] == 1 or x.shape[3] == 1 else x.contiguous()
 
 
+def needless(*tensors: Tensor | None) -> bool:
+    """Whether a pass can run with no operator around it, whose dispatch would outlast a small call."""
+    if torch.compiler.is_compiling() or modes.transformed() or modes.observed():
+        return False
+    return _PLAIN_TYPES.issuperset(map(type, tensors))
+
+
 def _new_outputs(q: Tensor, k: Tensor, v: Tensor, *program: Any) -> tuple[Tensor, Tensor, Tensor]:
-    lse, stats = (q.new_empty((*q.shape[:3], *extra), dtype=torch.float32) for extra in ((), (2,)))
+    lse = q.new_empty(q.shape[:3], dtype=torch.float32)
+    stats = lse.new_empty((*lse.shape, 2))
     return new_output(q, v), lse, stats
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, *fields: Any) -> tuple[Tensor, Tensor, Tensor]:
+def run_forward(q: Tensor, k: Tensor, v: Tensor, *fields: Any) -> tuple[Tensor, Tensor, Tensor]:
     out, lse, stats = _new_outputs(q, k, v)
     backend, program = dispatch.backend(q), Program(*fields)
     backend.forward(dense_rows(q), dense_rows(k), dense_rows(v), program, out, lse, stats)
     return out, lse, stats
 
 
-def _backward(grad_out: Tensor, grad_lse: Tensor | None, *rest: Any) -> list[Tensor]:
+def run_backward(grad_out: Tensor, grad_lse: Tensor | None, *rest: Any) -> list[Tensor]:
     q, k, v, out, stats, *fields, slots = rest
     grad_out, q, k, v, out = (dense_rows(x) for x in (grad_out, q, k, v, out))
     grad_lse = None if grad_lse is None else grad_lse.contiguous()
@@ -83,8 +92,8 @@ def _sample_by_sample(operator: Callable[..., Sequence[Tensor]]) -> Callable[...
 
 
 for _name, _operator, _kernel, _fake in (
-    ("attention", attention, _forward, _new_outputs),
-    ("attention_backward", attention_backward, _backward, _new_gradients),
+    ("attention", attention, run_forward, _new_outputs),
+    ("attention_backward", attention_backward, run_backward, _new_gradients),
 ):
     _library.impl(_name, _kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(_operator, _fake, lib=_library)
