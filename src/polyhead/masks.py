@@ -37,36 +37,44 @@ class Mask:
     """A rule from a site to a bool, and checks of the call's shape. It is also a FlexAttention `mask_mod`.
 
     A `fixed` rule reads no Python state that can change, so it is traced once. Its tensors are still read
-    afresh by every call.
+    afresh by every call. Masks with one `name` are the same rule, and share their trace.
     """
 
     def __init__(
-        self, at: Callable[[Site], Any], checks: Sequence[Callable[[Shape], None]] = (), fixed: bool = True
+        self,
+        at: Callable[[Site], Any],
+        checks: Sequence[Callable[[Shape], None]] = (),
+        fixed: bool = True,
+        name: str = "",
     ) -> None:
         self.at = at
         self.checks = tuple(checks)
         self.fixed = fixed
+        self.name = name
         self.traced: dict[Any, Any] = {}
 
     def __call__(self, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
         return self.at(Site.plain(b, h, q_idx, kv_idx))
 
-    def _join(self, other: MaskLike, join: Callable[[Any, Any], Any]) -> "Mask":
+    def _join(self, other: MaskLike, symbol: str, join: Callable[[Any, Any], Any]) -> "Mask":
         mask = as_mask(other)
+        name = self.name and mask.name and f"({self.name} {symbol} {mask.name})"
         return Mask(
-            lambda s: join(self.at(s), mask.at(s)), self.checks + mask.checks, self.fixed and mask.fixed
+            lambda s: join(self.at(s), mask.at(s)), self.checks + mask.checks, self.fixed and mask.fixed, name
         )
 
     def __and__(self, other: MaskLike) -> "Mask":
-        return self._join(other, lambda x, y: x & y)
+        return self._join(other, "&", lambda x, y: x & y)
 
     def __or__(self, other: MaskLike) -> "Mask":
-        return self._join(other, lambda x, y: x | y)
+        return self._join(other, "|", lambda x, y: x | y)
 
     __rand__, __ror__ = __and__, __or__
 
     def __invert__(self) -> "Mask":
-        return Mask(lambda s: self.at(s).logical_not(), self.checks, self.fixed)
+        return Mask(
+            lambda s: self.at(s).logical_not(), self.checks, self.fixed, self.name and f"~{self.name}"
+        )
 
     def __bool__(self) -> NoReturn:
         raise TypeError(
@@ -147,7 +155,7 @@ def _queries_among_keys(name: str) -> Callable[[Shape], None]:
     return check
 
 
-_CAUSAL = Mask(lambda s: s.k <= s.position)
+_CAUSAL = Mask(lambda s: s.k <= s.position, name="causal")
 
 
 def causal() -> Mask:

@@ -1,5 +1,6 @@
 """Turns a call's mask, score function, bias and dropout into one program."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,10 @@ class _Record(NamedTuple):
     functions: list[Any]
 
 
-_TRACED: dict[Any, _Record] = {}  # Of calls with only tensors for mask and bias; a `Mask` keeps its own.
+@functools.lru_cache(maxsize=256)
+def _shared_traces(name: str) -> dict[Any, _Record]:
+    """Those of the masks with this name or, with none, of calls that have only tensors for mask and bias."""
+    return {}
 
 
 def trace(
@@ -62,7 +66,8 @@ def trace(
         usual and not isinstance(offset, Tensor) and (rule is None or rule.fixed or isinstance(mask, Tensor))
     ):
         # Nothing here can go stale, so the trace is kept. It has an offset, to serve calls with and without.
-        kept = rule.traced if rule is not None and rule.fixed else _TRACED
+        name = "" if rule is None else rule.name
+        kept = rule.traced if rule is not None and rule.fixed and not name else _shared_traces(name)
         key = _form(q, shape, whole) if whole else None
         if key not in kept:
             record = _record(q, shape, rule, None, bias, scale, 0.0, 0)
