@@ -166,7 +166,8 @@ def causal() -> Mask:
 def window(n: int) -> Mask:
     """A query sees keys with `|i - j| < n`: `causal() & window(n)` leaves n keys, its own included."""
     n = _count("window's n", n)
-    return Mask(lambda s: abs(s.position - s.k).lt(n))
+    name = f"window({n})" if not torch.compiler.is_compiling() and type(n) is int else ""  # Not for a symbol.
+    return Mask(lambda s: abs(s.position - s.k).lt(n), name=name)
 
 
 def dilated(n: int, dilation: int) -> Mask:
