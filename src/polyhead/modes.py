@@ -33,6 +33,12 @@ def readable(x: torch.Tensor) -> bool:
     return x.is_cpu and not (torch.compiler.is_compiling() or transformed() or without_values(x))
 
 
+def leave_compiler(reason: str) -> None:
+    """Under torch.compile, breaks the graph; with `fullgraph=True` that is an error that gives the reason."""
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break(msg=reason)
+
+
 def constant_when_compiled(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

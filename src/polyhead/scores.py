@@ -82,7 +82,7 @@ def alibi(slopes: Tensor | None = None) -> Score:
             raise TypeError("alibi() called from another function cannot see the head count: give it slopes")
         # A geometric series for the largest power of two; further heads take its half steps.
         base = 2 ** int(math.log2(max(s.shape.heads, 1)))
-        steps = torch.where(s.h < base, 2 * s.h + 2, 2 * (s.h - base) + 1).to(score.dtype)
+        steps = torch.where(s.h.lt(base), 2 * s.h + 2, 2 * (s.h - base) + 1).to(score.dtype)
         return score - torch.exp2(steps * (-4 / base)) * abs(s.position - s.k)
 
     return Score(at)

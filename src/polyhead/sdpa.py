@@ -7,6 +7,7 @@ from torch import Tensor
 
 from polyhead import masks
 from polyhead.functional import attention
+from polyhead.site import check_broadcasts
 
 
 def scaled_dot_product_attention(
@@ -38,10 +39,15 @@ def scaled_dot_product_attention(
         attn_mask, is_causal = None, True
 
     leading = None
-    if not (query.dim() == key.dim() == value.dim() == 4 and key.shape[1] == value.shape[1]) or not (
-        enable_gqa or query.shape[1] == key.shape[1]
+    if not (
+        query.dim() == key.dim() == value.dim() == 4
+        and query.shape[0] == key.shape[0] == value.shape[0]
+        and key.shape[1] == value.shape[1]
+        and (enable_gqa or query.shape[1] == key.shape[1])
     ):
         leading, query, key, value, attn_mask = _as_four_dimensions(query, key, value, attn_mask, enable_gqa)
+    elif attn_mask is not None:
+        check_broadcasts("attn_mask", attn_mask, (*query.shape[:3], key.shape[2]))
 
     mask: masks.Mask | None = masks.causal() if is_causal else None
     bias = attn_mask
@@ -65,6 +71,8 @@ def _as_four_dimensions(
             f"query, key and value have leading dimensions {[tuple(s) for s in shapes]}, expected them to "
             "broadcast; pass enable_gqa=True for fewer key and value heads"
         ) from None
+    if mask is not None:
+        check_broadcasts("attn_mask", mask, (*leading, query.shape[-2], key.shape[-2]))
     batch, heads = leading[:-1], leading[-1] if leading else 1
 
     def fold(x: Tensor) -> Tensor:

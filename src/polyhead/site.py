@@ -1,12 +1,15 @@
 """The place in the score matrix at which a mask or score function is evaluated."""
 
+import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from polyhead import modes
+from polyhead.graph import stand_ins
 from polyhead.graph.expr import Expr, Unfusable
 from polyhead.graph.rows import scalar
 
@@ -59,8 +62,9 @@ class Site(NamedTuple):
         try:
             result = _traced(name, function, args)
         except Unfusable as cause:
-            message = f"{name} cannot be fused because it uses {cause}; it runs on the slower reference"
-            warnings.warn(message, FallbackWarning, stacklevel=1)
+            message = f"{name} cannot be fused because it uses {cause.args[0]}"
+            modes.leave_compiler(message)
+            warnings.warn(f"{message}; it runs on the slower reference", FallbackWarning, stacklevel=1)
             tape.functions.append(function)
             return tape.emit(
                 "call", torch.bool if score is None else score.dtype, args, len(tape.functions) - 1
@@ -74,8 +78,11 @@ class Site(NamedTuple):
 
 def _traced(name: str, function: Callable[..., Any], args: list[Expr]) -> Expr:
     try:
-        result = function(*args)
+        result = stand_ins.run(function, args) if torch.compiler.is_dynamo_compiling() else function(*args)
     except (TypeError, RuntimeError) as error:
+        if isinstance(error, TypeError) and not _accepts(function, len(args)):
+            expected = "(b, h, q_idx, kv_idx)" if name == "mask" else "(score, b, h, q_idx, kv_idx)"
+            raise TypeError(f"{name} takes {inspect.signature(function)}, expected {expected}") from None
         if "Expr" not in str(error):
             raise
         # As `torch.tensor(q_idx)` does, something wanted a real tensor and named what it got instead.
@@ -88,9 +95,17 @@ def _traced(name: str, function: Callable[..., Any], args: list[Expr]) -> Expr:
     return result
 
 
-def check_broadcasts(name: str, tensor: Tensor, shape: Shape) -> None:
+def _accepts(function: Callable[..., Any], count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except (TypeError, ValueError) as error:
+        return isinstance(error, ValueError)  # A function written in C has no signature to go by.
+    return True
+
+
+def check_broadcasts(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
     sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    if tensor.dim() > 4 or not all(size == 1 or size == full for size, full in sizes):
+    if tensor.dim() > len(shape) or not all(size == 1 or size == full for size, full in sizes):
         raise ValueError(
             f"{name} has shape {tuple(tensor.shape)}, expected one that broadcasts to "
             f"(batch, heads, queries, keys) = {tuple(shape)}"

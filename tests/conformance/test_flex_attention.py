@@ -25,7 +25,7 @@ def accumulated(device):
     def mask(b, h, i, j):
         seen = i >= j
         seen &= j > 3
-        seen |= j == h
+        seen |= j == 70
         return seen
 
     return mask

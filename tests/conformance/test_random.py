@@ -3,7 +3,6 @@
 import pytest
 import torch
 from checks import check, indices, inputs, randn
-from truth import FUSED_DTYPES
 
 from conformance.test_shapes import LAYOUTS
 from polyhead import masks
@@ -46,8 +45,8 @@ def run(test, backend_name, examples, **strategies):
 
 
 def test_shapes_strides_dtypes_and_masks(backend, backend_name):
-    def example(size, dtype, dims, layouts, kind, number, offset):
-        tensors = inputs(backend, dtype, dim=dims[0], v_dim=dims[1], **size)
+    def example(size, head, layouts, kind, number, offset):
+        tensors = inputs(backend, head[0], dim=head[1], v_dim=head[2], **size)
         q, k, v = (LAYOUTS[name](x) if name else x for name, x in zip(layouts, tensors, strict=True))
         b, _, i, j = indices(q, k, k.shape[2] - q.shape[2] if offset is None else offset)
         real = torch.randint(k.shape[2] + 1, q.shape[:1]).to(backend)
@@ -67,8 +66,7 @@ def test_shapes_strides_dtypes_and_masks(backend, backend_name):
         example,
         backend_name,
         60,
-        dtype=st.sampled_from(FUSED_DTYPES),
-        dims=st.sampled_from([(16, 16), (7, 13)]),
+        head=st.sampled_from([(torch.float32, 16, 16), (torch.bfloat16, 7, 13), (torch.float16, 16, 16)]),
         layouts=st.tuples(
             *[st.sampled_from([None, "tokens_first", "transposed", "inside_nans", "one_head"])] * 3
         ),

@@ -34,8 +34,9 @@ class Unfusable(Exception):
 class NotScalar(Unfusable):
     """A value has dimensions left. An element-wise function then tries again, one element at a time."""
 
-    def __init__(self, shape: torch.Size) -> None:
-        super().__init__(f"arithmetic on a tensor of shape {tuple(shape)}")
+
+def not_scalar(shape: torch.Size) -> NotScalar:
+    return NotScalar(f"arithmetic on a tensor of shape {tuple([int(size) for size in shape])}")
 
 
 class Tape:
@@ -95,7 +96,7 @@ class Tape:
         """`x`, a traced value, a one-element tensor or a number, as a traced value of `dtype`."""
         if isinstance(x, Tensor):
             if x.numel() != 1:
-                raise NotScalar(x.shape)
+                raise not_scalar(x.shape)
             x = self.load(x, [self.const(0, torch.int64) for _ in x.shape])
         elif not isinstance(x, Expr):
             return self.number(x, dtype or common_dtype([x]))
@@ -208,7 +209,7 @@ class Expr:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return call(_name_of(func), args, kwargs or {})
+        return call(name_of(func), args, kwargs or {})
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -271,7 +272,7 @@ class Expr:
 
 
 @modes.constant_when_compiled
-def _name_of(function: Any) -> str:
+def name_of(function: Any) -> str:
     if function is Tensor.where:
         return "where_method"
     name = function.__name__.removesuffix(".default")

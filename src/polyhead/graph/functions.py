@@ -1,4 +1,7 @@
-"""PyTorch's element-wise functions and tensor methods, written in the graph's few operations."""
+"""PyTorch's element-wise functions and tensor methods, written in the graph's few operations.
+
+A user's number is compared by a method, as in `x.lt(n)`: torch.compile mishandles `x < n` for a symbolic n.
+"""
 
 import math
 from collections.abc import Callable
@@ -9,11 +12,11 @@ import torch
 from polyhead.graph.expr import (
     FUNCTIONS,
     Expr,
-    NotScalar,
     Unfusable,
     apply,
     common_dtype,
     float_dtype,
+    not_scalar,
     tape_of,
 )
 from polyhead.graph.nodes import FLOAT_FUNCTIONS
@@ -130,9 +133,9 @@ def _clamp(input: Any, min: Any = None, max: Any = None) -> Expr:
     # At a bound PyTorch's clamp passes the whole gradient on, where its maximum would pass half.
     x = tape_of([input, min, max]).lift(input, common_dtype([y for y in (input, min, max) if y is not None]))
     if min is not None:
-        x = where(_or_nan(x < min, min), min, x) if x.dtype.is_floating_point else maximum(x, min)
+        x = where(_or_nan(x.lt(min), min), min, x) if x.dtype.is_floating_point else maximum(x, min)
     if max is not None:
-        x = where(_or_nan(x > max, max), max, x) if x.dtype.is_floating_point else minimum(x, max)
+        x = where(_or_nan(x.gt(max), max), max, x) if x.dtype.is_floating_point else minimum(x, max)
     return x
 
 
@@ -157,7 +160,7 @@ def _sigmoid(input: Expr) -> Expr:
 
 def _softplus(input: Expr, beta: float = 1.0, threshold: float = 20.0) -> Expr:
     x = input * beta
-    return where(x > threshold, input, _clamp(x, max=threshold).exp().log1p() / beta)
+    return where(x.gt(threshold), input, _clamp(x, max=threshold).exp().log1p() / beta)
 
 
 def _gelu(input: Expr, approximate: str = "none") -> Expr:
@@ -189,7 +192,7 @@ def _atan2(input: Any, other: Any) -> Expr:
 
 
 def _hardtanh(input: Expr, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Expr:
-    return where(input <= min_val, min_val, where(input >= max_val, max_val, input))
+    return where(input.le(min_val), min_val, where(input.ge(max_val), max_val, input))
 
 
 def _nan_to_num(input: Expr, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Expr:
@@ -224,7 +227,7 @@ def _new_tensor(input: Expr, data: Any, dtype: torch.dtype | None = None, device
 
 def _full_like(input: Any, fill_value: Any, dtype: torch.dtype | None = None, device: Any = None) -> Expr:
     if input.shape:
-        raise NotScalar(input.shape)
+        raise not_scalar(input.shape)
     return tape_of([input, fill_value]).lift(fill_value, dtype or input.dtype)
 
 
@@ -359,6 +362,6 @@ _ALIASES = {
     "sigmoid": "expit",
     "to": "type type_as",
     "atan2": "arctan2",
-    "clone": "contiguous",
+    "clone": "contiguous positive",
 }
 FUNCTIONS.update({alias: FUNCTIONS[name] for name, aliases in _ALIASES.items() for alias in aliases.split()})

@@ -29,6 +29,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from polyhead import modes
+
 KINDS = {
     "bool": torch.bool,
     "int32": torch.int32,
@@ -84,5 +86,10 @@ class Graph:
 @functools.lru_cache(maxsize=1024)
 def parse(text: str) -> Graph:
     """The graph that `Tape.text` wrote. Equal texts give the same object, so it can key a cache."""
-    nodes, outputs = ast.literal_eval(text)
+    nodes, outputs = _literal(text)
     return Graph(tuple(Node(*node) for node in nodes), *outputs)
+
+
+@modes.constant_when_compiled
+def _literal(text: str) -> Any:
+    return ast.literal_eval(text)

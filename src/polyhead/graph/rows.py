@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from polyhead.graph.expr import FUNCTIONS, Expr, NotScalar, Unfusable, call, tape_of
+from polyhead.graph.expr import FUNCTIONS, Expr, Unfusable, call, not_scalar, tape_of
 
 LONGEST = 16
 
@@ -17,7 +17,7 @@ class Vector(Expr):
 
     @property
     def index(self) -> NoReturn:  # type: ignore[override]
-        raise NotScalar(self.shape)
+        raise not_scalar(self.shape)
 
     @property
     def ndim(self) -> int:  # type: ignore[override]
@@ -45,7 +45,7 @@ def _items(x: Any) -> list[Any]:
     if not isinstance(x, (Vector, Tensor)) or not x.shape:
         return [x]
     if len(x.shape) > 1 or not 0 < x.shape[0] <= LONGEST:
-        raise NotScalar(x.shape)
+        raise not_scalar(x.shape)
     return [x[at] for at in range(x.shape[0])]
 
 
