@@ -83,8 +83,8 @@ def facts(compiled):
     }
 
 
-def compile_call(capability, kernel, dtype, dim, feature, tf32=False, deterministic=False, only=None):
-    """Every kernel that such a call launches, or `only` one, compiled, by name."""
+def compile_call(capability, kernel, dtype, dim, feature, tf32, deterministic, everything):
+    """The main kernel of such a call, or `everything` that it launches, compiled, by name."""
     dtype, found = getattr(torch, dtype), {}
     queries = {"decode": 2, "decode_many": 8}.get(kernel, KEYS)
     q, k = torch.empty(1, HEADS, queries, dim, dtype=dtype), torch.empty(1, 2, KEYS, dim, dtype=dtype)
@@ -93,7 +93,7 @@ def compile_call(capability, kernel, dtype, dim, feature, tf32=False, determinis
 
     def build(function, programs, args, spec, warps=None):
         name = function.__name__.removesuffix("_kernel")
-        if name not in found and only in (None, name):
+        if name not in found and (everything or kernel.startswith(name)):
             found[name] = launch.build(function, args, spec, warps or spec.warps)
 
     torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"

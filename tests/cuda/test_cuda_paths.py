@@ -105,16 +105,17 @@ def test_the_plan_lists_exactly_the_tiles_that_show_something(backend, launches,
     seen = (abs(i - j) < 130 if kind == "window" else ids[i] == ids[j])[0, 0]
     mask = {"window": ph.masks.window(130), "documents": ph.masks.documents(ids), "tensor": seen}[kind]
     ph.attention(q, k, v, mask=mask)
-    _, _, (schedule, _), spec = launches[0]
+    _, _, (schedule, *_), spec = launches[0]
     tiles = seen.view(-1, spec.queries, 384 // spec.keys, spec.keys)
     for (count, *entries), row in zip(schedule.table.view(len(tiles), -1).tolist(), tiles, strict=True):
         shown = [(n, tile) for n, tile in enumerate(row.unbind(1)) if tile.any()]
         assert entries[:count] == [2 * n + (not tile.all()) for n, tile in shown]
 
 
-def test_a_plan_of_more_tiles_than_one_evaluation_settles(backend):
-    q, k, v = inputs(backend, torch.bfloat16, batch=1, heads=1, queries=17, keys=4500)
-    check(q, k, v, mask=lambda b, h, i, j: j % 2100 < 70 + i, gradients=False)
+def test_a_plan_of_more_tiles_than_one_evaluation_settles(backend, pretend):
+    pretend(hardware.A100, processors=1)
+    q, k, v = inputs(backend, torch.bfloat16, batch=1, heads=1, queries=17, keys=17000)
+    check(q, k, v, mask=lambda b, h, i, j: j % 8400 < 70 + i, gradients=False)
 
 
 @both_cards

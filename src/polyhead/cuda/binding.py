@@ -67,7 +67,7 @@ def bind(
     tma = card.hopper and coarse and not kernel.startswith("decode") and layout.describable(*inputs)
     tf32 = not coarse and torch.backends.cuda.matmul.fp32_precision == "tf32"
     deterministic = slots is not None and torch.are_deterministic_algorithms_enabled()
-    sizes = tiles.choose(kernel, card, q.dtype, max(dim, v_dim), program.graph, bool(slots))
+    sizes = tiles.choose(kernel, card, q.dtype, max(dim, v_dim), program.graph, bool(slots) + deterministic)
     spec = specialise(
         Key(program.graph, variant, card, q.dtype, dim, v_dim, sizes, tma, tf32, slots, deterministic)
     )

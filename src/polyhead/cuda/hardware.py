@@ -18,7 +18,7 @@ class Card(NamedTuple):
 
 A100 = Card(80, 108, 163 * 1024)
 H100 = Card(90, 132, 227 * 1024)
-INTERPRETER = H100._replace(processors=2)
+INTERPRETER = H100._replace(processors=1)
 
 
 @functools.cache

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from polyhead.cuda import launch
 from polyhead.cuda.kernels.arguments import Call, Schedule
-from polyhead.cuda.kernels.plan import plan_kernel
+from polyhead.cuda.kernels.plan import classify_kernel, compact_kernel
 from polyhead.cuda.spec import Spec
 
+_PROGRAMS = 4  # That classify tiles, to a processor.
 TABLE_ENTRIES = 2**23  # 32 MB, or one row for each batch row and head if that is more.
 
 
@@ -33,5 +34,10 @@ def schedules(like: Tensor, spec: Spec, call: Call) -> Iterator[Schedule]:
     table = new_table(like, planes * step * width)
     for first in range(0, tiles, step):
         schedule = Schedule(table, width, first, min(step, tiles - first))
-        launch.run(plan_kernel, planes * schedule.tiles, (schedule, call), spec, warps=8)
+        rows = planes * schedule.tiles
+        splits = min(-(-_PROGRAMS * spec.key.card.processors // rows), width - spec.header)
+        if spec.by_keys:
+            table.zero_()  # The flags of keys are only ever set.
+        launch.run(classify_kernel, rows * splits, (schedule, splits, call), spec, warps=8)
+        launch.run(compact_kernel, rows, (schedule,), spec, warps=4)
         yield schedule

@@ -66,15 +66,23 @@ def _heavy(graph: Graph) -> bool:
     return graph.keep is not None or any(graph.inputs[n] >= {"q", "k"} for n in loads)
 
 
+@functools.cache
+def _by_distance(graph: Graph) -> bool:
+    """Whether the score computes a further tile from the indices, as ALiBi does."""
+    return not _heavy(graph) and any(graph.inputs[n] >= {"q", "k"} for n in graph.needed(graph.score))
+
+
 def choose(
-    kernel: str, card: Card, dtype: torch.dtype, head_size: int, graph: Graph, learned: bool = False
+    kernel: str, card: Card, dtype: torch.dtype, head_size: int, graph: Graph, burdens: int = 0
 ) -> Tiles:
-    """A heavy graph, or one whose tensors get gradients, halves the side that the kernel loops over."""
+    """The table's tiles, with the side that the kernel loops over halved for each further need of registers:
+    a heavy graph and, as `burdens` of a backward pass, determinism and gradients for captured tensors."""
     small = dtype is torch.float32 and card != INTERPRETER  # Whose time goes by the number of tiles.
     family = "float32" if small else "hopper" if card.hopper else "ampere"
     tiles = next(tiles for largest, tiles in TABLE[kernel, family].items() if head_size <= largest)
-    if not (learned or _heavy(graph)):
-        return tiles
-    if kernel == "backward":
-        return tiles._replace(queries=max(tiles.queries // 2, 16))
-    return tiles._replace(keys=max(tiles.keys // 2, 16))
+    if kernel == "prefill" and _by_distance(graph):
+        tiles = tiles._replace(keys=min(tiles.keys, 64))
+    halvings = 0 if card == INTERPRETER else _heavy(graph) + burdens
+    if halvings and kernel == "backward":
+        return tiles._replace(queries=max(tiles.queries >> halvings, 16))
+    return tiles._replace(keys=max(tiles.keys >> halvings, 16)) if halvings else tiles

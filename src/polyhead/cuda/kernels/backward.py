@@ -10,8 +10,8 @@ import triton.language as tl
 
 from polyhead.cuda.kernels.language import INF, LOG2E, add_tile, anywhere, ceil_div, convert, dot, inline
 from polyhead.cuda.kernels.memory import load_some, load_tile, row_pointers, store_rows
-from polyhead.cuda.kernels.plan import start_walk, step_at, table_row
 from polyhead.cuda.kernels.scoring import final_scores, score_unit
+from polyhead.cuda.kernels.walk import start_walk, step_at, table_row
 
 
 @inline

@@ -9,9 +9,10 @@ import triton.language as tl
 
 from polyhead.cuda.kernels.language import INF, LOG2E, ceil_div
 from polyhead.cuda.kernels.memory import load_rows, row_pointers, store_rows
-from polyhead.cuda.kernels.plan import start_walk, survey
+from polyhead.cuda.kernels.plan import classify, compact
 from polyhead.cuda.kernels.scoring import score_unit
 from polyhead.cuda.kernels.softmax import attend, finish
+from polyhead.cuda.kernels.walk import start_walk
 
 PART_HEADER = tl.constexpr(8)  # A partial result is its peak, its sum, padding and then its values.
 _MERGED = tl.constexpr(32)  # Partial results that a step of the merge takes.
@@ -38,8 +39,10 @@ def decode_kernel(
     h = kv_head * call.group + packed % call.group
 
     row = schedule.table + job.to(tl.int64) * schedule.width
-    if spec.masked:  # No other program needs this list, and planning here saves a launch.
-        survey(row, b, h, rows, split, splits, call, spec)
+    if spec.masked:  # No other program needs this list, and planning here saves two launches.
+        classify(row, b, h, rows, split, splits, True, call, spec)
+        tl.debug_barrier()
+        compact(row, ceil_div(ceil_div(call.keys, spec.keys) - split, splits), spec)
         tl.debug_barrier()
     walk = start_walk(row, split, splits, call, spec)
 

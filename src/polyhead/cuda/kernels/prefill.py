@@ -5,8 +5,8 @@ import triton.language as tl
 
 from polyhead.cuda.kernels.language import condition, inline
 from polyhead.cuda.kernels.memory import load_tile
-from polyhead.cuda.kernels.plan import start_walk, table_row
 from polyhead.cuda.kernels.softmax import attend, finish
+from polyhead.cuda.kernels.walk import start_walk, table_row
 
 
 @inline

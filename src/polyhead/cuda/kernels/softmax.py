@@ -4,8 +4,9 @@ import triton.language as tl
 
 from polyhead.cuda.kernels.language import INF, LOG2E, anywhere, convert, dot, inline
 from polyhead.cuda.kernels.memory import load_some, load_tile, row_pointers, store_rows
-from polyhead.cuda.kernels.plan import report, step_at
+from polyhead.cuda.kernels.plan import report
 from polyhead.cuda.kernels.scoring import final_scores, score_unit, visible
+from polyhead.cuda.kernels.walk import step_at
 
 
 @inline
