@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from checks import every_dtype, inputs, randn, results
+from checks import check, every_dtype, inputs, randn, results
 
 import polyhead as ph
 from polyhead.cpu import memory, threads
@@ -132,3 +132,9 @@ print(os.waitpid(child, 0)[1])
 
 def test_calls_from_forked_processes(start_python):
     assert start_python(FORKS).finish().split() == ["4", "0"]
+
+
+def test_a_table_far_larger_than_a_job_gets_its_gradient():
+    q, k, v = inputs(batch=3, heads=5, queries=41, keys=43)
+    table = randn(3, 5, 48, 43, like=q)
+    check(q, k, v, q_offset=7, score_mod=lambda score, b, h, i, j, t: score + t[b, h, i, j], captured=[table])

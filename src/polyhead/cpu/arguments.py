@@ -35,7 +35,7 @@ class BackwardJobs(NamedTuple):
     slots: int  # K/V heads whose gradients can be in the making at one time.
     abreast: int  # K/V heads whose jobs are handed out in turn.
     follows: int  # If above zero, a job starts once the job so many before it has ended.
-    table_size: int
+    table_size: int  # Of each thread's copy of the tables' gradients. With 0, it adds to the total itself.
 
 
 class Layout:

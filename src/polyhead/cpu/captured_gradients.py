@@ -20,11 +20,11 @@ class CapturedGradients:
         self.table_size = sum(x.numel() for slot, x in self._tensors.items() if slot not in self._axes)
         self._sums: list[Tensor] = []
 
-    def allocate(self, threads: int) -> tuple[int, list[int]]:
+    def allocate(self, copies_size: int) -> tuple[int, list[int]]:
         """The address of the tables (the total, then each thread's copy) and the words for `Bindings`."""
         if not self._tensors:
             return 0, []
-        self._tables = torch.zeros((1 + threads) * self.table_size, dtype=torch.float64, device="cpu")
+        self._tables = torch.zeros(self.table_size + copies_size, dtype=torch.float64, device="cpu")
         words: list[int] = []
         start = 0
         for slot, x in self._tensors.items():

@@ -140,7 +140,7 @@ def _backward(
     q, k, v = strided[:3]
     sizes, captured = Sizes.of(q.shape, v.shape), CapturedGradients(program, slots or ())
     jobs, own = schedule.backward(sizes, torch.get_num_threads(), captured.shared_along, captured.table_size)
-    tables, described = captured.allocate(jobs.threads)
+    tables, described = captured.allocate(jobs.threads * own.table_size)
     sums = q.new_empty(own.slots * sizes.keys * (sizes.dim + sizes.v_dim + 2 * CHUNK), dtype=torch.float32)
     grads = [memory.in_huge_pages(new_output(x, x)) for x in (q, k, v)]
     arguments = BACKWARD.pack(

@@ -11,6 +11,7 @@ _WORK_PER_THREAD = 2**19  # Multiply-adds below which another thread costs more 
 _JOBS_PER_THREAD = 6  # Enough that threads finish together.
 _SPLIT_ROWS, _SPLIT_KEYS, _SPLIT_JOBS = 128, 512, 64  # So few rows split their keys, at most so finely.
 _BACKWARD_JOBS, _TABLE_HEADS = 16, 4
+_TABLE_PER_SCORE, _SMALL_TABLE = 4, 2**12
 
 
 class Sizes(NamedTuple):
@@ -80,6 +81,8 @@ def backward(
     job_rows = sizes.job_rows("backward", _BACKWARD_JOBS)
     if "h" in shared_along and sizes.group <= job_rows < sizes.rows:
         job_rows -= job_rows % sizes.group  # Then one job of a K/V head has all the rows of a query.
+    if table_size > _TABLE_PER_SCORE * job_rows * sizes.keys + _SMALL_TABLE:
+        threads, table_size = 1, 0  # Merging a copy would outlast the job, so one thread sums in place.
     per_head = _ceil(sizes.rows, job_rows)
     count, follows = sizes.units * per_head, 0
     if "h" in shared_along and sizes.kv_heads * sizes.group > 1:
