@@ -42,3 +42,16 @@ def test_memory_grows_no_faster_than_the_length(backend, monkeypatch, case, grad
         return peak_bytes(lambda: results(call, tensors, [q] if gradients else None), backend)
 
     assert peak(2048) <= 4.5 * peak(512)  # Quadratic would be 16.
+
+
+@pytest.mark.parametrize("backend_name", [pytest.param("cpu", marks=pytest.mark.cpu)])
+def test_long_causal_calls_on_the_cpu(backend):
+    def causal(q, k, v):
+        return ph.attention(q, k, v, mask=ph.masks.causal())
+
+    q, k, v = inputs(backend, torch.bfloat16, batch=1, heads=1, queries=65536, keys=65536, dim=64)
+    assert peak_bytes(lambda: causal(q, k, v), backend) - q.nbytes < 100e6
+    q, k, v = (x[:, :, :32768] for x in (q, k, v))
+    # The inputs, the output and a gradient of each make eight tensors, of which four exist already.
+    held = 4 * q.nbytes + peak_bytes(lambda: results(causal, (q, k, v), [q]), backend)
+    assert held <= 2 * 8 * q.nbytes
