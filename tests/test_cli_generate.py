@@ -112,8 +112,13 @@ def test_bad_input_gets_one_line(tiny, arguments, stdin, words):
 def test_folder_without_a_model(tmp_path):
     result = run(tmp_path, "hello")
     assert result.exit_code == 1
-    assert result.stderr.startswith("error: ")
-    assert str(tmp_path) in result.stderr
+    assert result.stderr.startswith(f"error: cannot load {tmp_path}")
+
+
+@pytest.mark.parametrize("model_type", ["vit", "whisper"])
+def test_model_that_is_not_for_text(tmp_path, model_type):
+    transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    assert f"is a {model_type} model, expected" in run(tmp_path, "hello").stderr
 
 
 def test_model_with_its_own_attention_is_refused(tmp_path):

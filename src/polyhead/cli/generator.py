@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
@@ -60,11 +62,23 @@ class _Stopwatch(TextStreamer):
             self.show(text)
 
 
+def _kind_of(name: str) -> Any:
+    """The Auto class that loads this model for generating text."""
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot load {name} as a folder or as a model on the Hub: {error}") from error
+    if config.is_encoder_decoder and type(config) in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        return AutoModelForSeq2SeqLM
+    if not config.is_encoder_decoder and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForCausalLM
+    raise ValueError(f"{name} is a {config.model_type} model, expected one that generates text from text")
+
+
 class Generator:
     def __init__(self, name: str, dtype: str, cache: str) -> None:
         hf.register()
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        kind = _kind_of(name)
         self.tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         self.model: Any = kind.from_pretrained(name, dtype=dtype, trust_remote_code=False)
         self.dtype = str(self.model.dtype).removeprefix("torch.")
