@@ -18,6 +18,7 @@ class Jobs(NamedTuple):
     threads: int
     jobs: int
     counters: int  # Words at the start of the workspace that are zeroed for the jobs to signal with.
+    verdicts: int  # Zeroed words after those, in which heads tell each other of empty and full tiles.
     kv_heads: int
     group: int  # Query heads for each of them.
     queries: int

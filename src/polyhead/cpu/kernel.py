@@ -30,7 +30,7 @@ class Worker:
         self.thread = (context + _NEXT_THREAD).fetch_add(1)
         self.progress = context[_WORKSPACE].pointer(I64)
         size = code.call("scratch_bytes", I64)
-        first = (context[_WORKSPACE] + self.counters * 8 + 63) & -64
+        first = (context[_WORKSPACE] + (self.counters + self.verdicts) * 8 + 63) & -64
         self._scratch = (first + self.thread * size).pointer(I8)
         self.shared = (first + self.threads * size).pointer(F32)
         self.scratch_bytes = 0
@@ -107,13 +107,13 @@ def define(code: Code, layout: Layout, body: Callable[[Worker], None]) -> None:
         code.give(worker.scratch_bytes)
 
     with code.function("run", 4, I64) as (parallel, workspace, arguments, values):
-        threads, counters = (
-            arguments.pointer(I64)[layout.names.index(name)] for name in ("threads", "counters")
+        threads, counters, verdicts = (
+            arguments.pointer(I64)[layout.names.index(name)] for name in ("threads", "counters", "verdicts")
         )
         context = code.array(I64, 16)
         context[0] = code.value(0, I64, 16)
         context[_ARGUMENTS], context[_VALUES], context[_WORKSPACE] = arguments, values, workspace
-        with code.loop(0, counters) as counter:
+        with code.loop(0, counters + verdicts) as counter:
             workspace.pointer(I64)[counter] = 0
 
         def alone() -> None:

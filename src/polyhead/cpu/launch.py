@@ -55,7 +55,7 @@ class _Launch:
         (self._run, scratch_bytes), (addresses, self._bindings) = kernel, routines
         words = (*addresses, *jobs, *own)
         self._fixed = struct.pack(f"{len(words)}q", *words)
-        self._bytes = 8 * jobs.counters + LINE + jobs.threads * scratch_bytes + shared_bytes
+        self._bytes = 8 * (jobs.counters + jobs.verdicts) + LINE + jobs.threads * scratch_bytes + shared_bytes
 
     def run(self, arguments: bytes, program: Program, gradients: Sequence[int] = ()) -> None:
         workspace = memory.borrow(self._bytes)
@@ -73,6 +73,7 @@ def _forward_launch(
     sizes = Sizes.of(q_shape, v_shape)
     layout = layout or sizes.layout
     jobs, own = schedule.forward(sizes, layout, threads)
+    jobs = schedule.with_verdicts(jobs, sizes, layout, parse(text))
     splits_bytes = jobs.jobs * sizes.rows * (sizes.v_dim + 3 * CHUNK) * 4 if own.splits > 1 else 0
     return _Launch(
         _kernel(layout, dtype, sizes.dim, sizes.v_dim), _routines(text, None), jobs, own, splits_bytes
@@ -140,6 +141,7 @@ def _backward(
     q, k, v = strided[:3]
     sizes, captured = Sizes.of(q.shape, v.shape), CapturedGradients(program, slots or ())
     jobs, own = schedule.backward(sizes, torch.get_num_threads(), captured.shared_along, captured.table_size)
+    jobs = schedule.with_verdicts(jobs, sizes, "backward", program.graph)
     tables, described = captured.allocate(jobs.threads * own.table_size)
     sums = q.new_empty(own.slots * sizes.keys * (sizes.dim + sizes.v_dim + 2 * CHUNK), dtype=torch.float32)
     grads = [memory.in_huge_pages(new_output(x, x)) for x in (q, k, v)]

@@ -1,5 +1,6 @@
 """The graph's operations on the CPU. A node is a scalar, or a vector over keys if it depends on them."""
 
+import math
 import operator
 from collections.abc import Callable
 
@@ -19,7 +20,7 @@ def _intrinsic(name: str) -> Callable[..., Value]:
 
 
 def _from_libm(name: str) -> Callable[..., Value]:
-    """A function that is too rare in scores to have vector code: the C library's, lane by lane."""
+    """The C library's function, lane by lane: for what is too rare in scores to have vector code."""
 
     def function(*args: Value) -> Value:
         code = args[0].code
@@ -35,6 +36,22 @@ def _from_libm(name: str) -> Callable[..., Value]:
         return slots[0].load(0, count)
 
     return function
+
+
+def _sine(name: str, quarter_turns: int) -> Callable[[Value], Value]:
+    def function(x: Value) -> Value:
+        usual = (abs(x) <= maths.LARGEST_ANGLE).all()
+        return x.code.choose(usual, lambda: maths.sine(x, quarter_turns), lambda: _from_libm(name)(x))
+
+    return function
+
+
+def _any_power(x: Value, y: Value) -> Value:
+    if x.lanes is None and y.lanes is None:
+        return _from_libm("powf")(x, y)
+    x, y = x.code.unify(x, y)
+    usual = ((x.view(I32) >= 0) & (y != 0.0) & (abs(y) < math.inf)).all()
+    return x.code.choose(usual, lambda: maths.power(x, y), lambda: _from_libm("powf")(x, y))
 
 
 def _extreme(name: str) -> Callable[[Value, Value], Value]:
@@ -92,10 +109,10 @@ def _pow(x: Value, y: Value) -> Value:
     if not x.is_float:
         return code.select((y < 0) & (abs(x) != 1), 0, _whole_power(x, code.select(y < 0, y & 1, y)))
     if y.lanes is not None:
-        return _from_libm("powf")(x, y)
+        return _any_power(x, y)
 
     def other() -> Value:
-        return code.choose(y == 0.5, lambda: code.intrinsic("sqrt", x), lambda: _from_libm("powf")(x, y))
+        return code.choose(y == 0.5, lambda: code.intrinsic("sqrt", x), lambda: _any_power(x, y))
 
     small = (y >= 0.0) & (y <= 4.0) & (y == code.intrinsic("floor", y))
     return code.choose(small, lambda: _whole_power(x, y.to(I32)), other)
@@ -131,11 +148,14 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "pow": _pow,
     "where": lambda condition, x, y: x.code.select(condition, x, y),
     "detach": lambda x: x,
+    "sin": _sine("sinf", 0),
+    "cos": _sine("cosf", 1),
     "sqrt": _intrinsic("sqrt"),
     "floor": _intrinsic("floor"),
     "round": _intrinsic("roundeven"),
     **{
-        op: _on_vectors(getattr(maths, op)) for op in ("exp", "exp2", "expm1", "log", "log2", "log1p", "tanh")
+        op: _on_vectors(getattr(maths, op))
+        for op in ("exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf")
     },
-    **{op: _from_libm(f"{op}f") for op in ("erf", "sin", "cos", "atan", "fmod")},
+    **{op: _from_libm(f"{op}f") for op in ("atan", "fmod")},
 }

@@ -11,6 +11,12 @@ _EXP2 = {
     4: (1.0, 0.693044845, 0.241280208, 0.0522424682, 0.013426688),
     5: (1.0, 0.693151312, 0.24016445, 0.0557999138, 0.00901702941, 0.0018671305),
 }
+# A minimax fit of -log(erfc(x)) / x on [0, 4], which gives erf to 4e-9.
+_LOG_ERFC = (
+    *(1.12837917, 0.636619382, 0.102777831, -0.0191530646, -0.000160394898),
+    *(0.00166702638, -0.000632836298, 0.000117641124, -9.25624948e-06),
+)
+LARGEST_ANGLE = 2.0**30
 _LN2_HIGH = 0.693359375  # Few enough bits that its product with an exponent is exact.
 
 
@@ -86,9 +92,14 @@ def tanh(x: Value) -> Value:
     return x.code.intrinsic("copysign", grown / (grown + 2.0), x)
 
 
+def erf(x: Value) -> Value:
+    size = x.code.min(4.0, abs(x))
+    return x.code.intrinsic("copysign", _expm1_moderate(-size * _polynomial(size, _LOG_ERFC)), x)
+
+
 def _log(x: Value, unit: float) -> Value:
-    """`unit` times the logarithm of float64 lanes, as float32. Working in float64 makes it round correctly
-    nearly always, which matters where the result is cut to a bucket."""
+    """`unit` times the logarithm of float64 lanes. Working in float64 makes a float32 result round correctly
+    nearly always, which matters where it is cut to a bucket."""
     code, root = x.code, 0x3FE6A09E667F3BCD  # The bits of sqrt(1/2).
     exponent = (x.view(I64) - root) >> 52
     m = (x.view(I64) - (exponent << 52)).view(F64)
@@ -96,16 +107,35 @@ def _log(x: Value, unit: float) -> Value:
     series = s * _polynomial(s * s, [2 * unit / n for n in range(1, 15, 2)])
     result = code.fma(exponent.to(I32).to(F64), math.log(2) * unit, series)
     special = code.select(x == 0.0, code.value(-math.inf, F64), code.select(x < 0.0, math.nan, x))
-    return code.select((x > 0.0) & (x < math.inf), result, special).to(F32)
+    return code.select((x > 0.0) & (x < math.inf), result, special)
 
 
 def log(x: Value) -> Value:
-    return _log(x.to(F64), 1.0)
+    return _log(x.to(F64), 1.0).to(F32)
 
 
 def log2(x: Value) -> Value:
-    return _log(x.to(F64), 1 / math.log(2))
+    return _log(x.to(F64), 1 / math.log(2)).to(F32)
 
 
 def log1p(x: Value) -> Value:
-    return x.code.select(abs(x) < 2.0**-24, x, _log(x.to(F64) + 1.0, 1.0))
+    return x.code.select(abs(x) < 2.0**-24, x, _log(x.to(F64) + 1.0, 1.0).to(F32))
+
+
+def power(x: Value, y: Value) -> Value:
+    """For x from 0 up and finite y other than 0. In float64, so that whole results come out whole."""
+    code = x.code
+    t = code.max(-160.0, code.min(160.0, _log(x.to(F64), 1 / math.log(2)) * y.to(F64)))
+    n = code.intrinsic("roundeven", t)
+    series = _polynomial(t - n, [math.log(2) ** k / math.factorial(k) for k in range(9)])
+    return _times_power_of_two(series.to(F32), n.to(F32))
+
+
+def sine(x: Value, quarter_turns: int) -> Value:
+    """sin(x + quarter_turns * pi / 2), for |x| up to `LARGEST_ANGLE`."""
+    code, wide = x.code, x.to(F64)
+    n = code.intrinsic("roundeven", code.fma(wide, 1 / math.pi, quarter_turns / 2))
+    back = quarter_turns / 2 - n
+    r = code.fma(back, math.sin(math.pi), code.fma(back, math.pi, wide))  # That sine is what math.pi lacks.
+    series = r * _polynomial(r * r, [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)])
+    return (series.to(F32).view(I32) ^ (n.to(I32) << 31)).view(F32)

@@ -26,7 +26,7 @@ from polyhead.graph.gradient import differentiate
 from polyhead.graph.nodes import Graph, parse
 from polyhead.plan import Plan, plan
 
-EMPTY, PARTIAL, FULL = 0, 1, 2
+PARTIAL, EMPTY, FULL = 0, 1, 2
 WORDS = BLOCK // CHUNK  # Of bits, in a row.
 
 
@@ -112,7 +112,9 @@ class _Settler:
                 with self.call.each_chunk(first, count) as (_, exists):
                     extremes.take(exists)
             extremes.publish()
-            state = code.select(scope[self.plan.every], FULL, scope[self.plan.some].to(I64))
+            state = code.select(
+                scope[self.plan.every], FULL, code.select(scope[self.plan.some], PARTIAL, EMPTY)
+            )
             # Where the plan met a fault, the elements decide, and report it if it is theirs.
             return code.select(scope.faulted(code.value(True)), PARTIAL, state)
 

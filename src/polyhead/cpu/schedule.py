@@ -6,12 +6,14 @@ Whatever decides the order of a sum is chosen from the shapes alone, never from 
 from typing import NamedTuple
 
 from polyhead.cpu.arguments import BLOCK, JOB_ROWS, TILE_ROWS, BackwardJobs, ForwardJobs, Jobs
+from polyhead.graph.nodes import Graph
 
 _WORK_PER_THREAD = 2**19  # Multiply-adds below which another thread costs more than it saves.
 _JOBS_PER_THREAD = 6  # Enough that threads finish together.
 _SPLIT_ROWS, _SPLIT_KEYS, _SPLIT_JOBS = 128, 512, 64  # So few rows split their keys, at most so finely.
 _BACKWARD_JOBS, _TABLE_HEADS = 16, 4
 _TABLE_PER_SCORE, _SMALL_TABLE = 4, 2**12
+_MOST_VERDICTS = 2**22
 
 
 class Sizes(NamedTuple):
@@ -53,7 +55,15 @@ class Sizes(NamedTuple):
 
     def jobs(self, threads: int, count: int, counters: int, job_rows: int) -> Jobs:
         return Jobs(
-            min(threads, count), count, counters, self.kv_heads, self.group, self.queries, self.keys, job_rows
+            min(threads, count),
+            count,
+            counters,
+            0,
+            self.kv_heads,
+            self.group,
+            self.queries,
+            self.keys,
+            job_rows,
         )
 
 
@@ -94,3 +104,12 @@ def backward(
     # order of the sums into tables.
     abreast = 1 if 0 < follows <= per_head else _TABLE_HEADS if table_size else jobs.threads
     return jobs, BackwardJobs(min(sizes.units, abreast + jobs.threads), abreast, follows, table_size)
+
+
+def with_verdicts(jobs: Jobs, sizes: Sizes, layout: str, graph: Graph) -> Jobs:
+    """Lets K/V heads share what they find out about tiles, if the mask is the same for all of them."""
+    if graph.mask is None or "h" in graph.inputs[graph.mask] or sizes.kv_heads == 1:
+        return jobs
+    per_block = sizes.batch * _ceil(sizes.rows, jobs.job_rows) * (JOB_ROWS[layout] // TILE_ROWS[layout])
+    tiles = per_block * _ceil(sizes.keys, BLOCK)
+    return jobs._replace(verdicts=_ceil(tiles, 8)) if tiles <= _MOST_VERDICTS else jobs

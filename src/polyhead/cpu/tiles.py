@@ -15,8 +15,8 @@ from llvmlite import ir
 from polyhead.cpu.arguments import BLOCK, CHUNK, JOB_ROWS, PITCH, TILE_ROWS
 from polyhead.cpu.kernel import Worker
 from polyhead.cpu.operands import Format, Matrix, Source
-from polyhead.cpu.routines import EMPTY, FULL, WORDS
-from polyhead.cpu.values import BOOL, F32, I16, I32, I64, Pointer, Value
+from polyhead.cpu.routines import EMPTY, FULL, PARTIAL, WORDS
+from polyhead.cpu.values import BOOL, F32, I8, I16, I32, I64, Pointer, Value
 from polyhead.validate import MAX_HEAD_SIZE
 
 
@@ -85,6 +85,19 @@ class Job:
             row
         ]
 
+    def verdict(self, first: Value, key: Value) -> Pointer:
+        """What the first head to visit a tile found it to be, if heads share that. It starts as PARTIAL."""
+        worker = self.worker
+        tile = (self.b * self.per_head + self.turn) * (
+            self.most_rows // self.tile_rows
+        ) + first // self.tile_rows
+        at = (
+            (worker.progress + worker.counters).address
+            + tile * ((worker.keys + BLOCK - 1) // BLOCK)
+            + key // BLOCK
+        )
+        return self.code.select(worker.verdicts != 0, at, self.zeros.address).pointer(I8)
+
     def routine(self, name: str, first: Any, rows: Value, key: Value, count: Value, *arrays: Any) -> Value:
         """Calls one of the graph's routines; see `polyhead.cpu.routines`."""
         worker, pointers = (
@@ -141,8 +154,11 @@ class Block:
         job, code = self.job, self.code
         with code.loop(0, job.rows, job.tile_rows) as first:
             rows, state = code.min(job.rows - first, job.tile_rows), code.variable(FULL)
+            verdict = job.verdict(first, self.key)
             with code.when(job.worker.mask != 0):
-                state.set(job.routine("mask", first, rows, self.key, self.count, job.bits))
+                state.set(verdict.acquire().to(I64))
+                with code.when(state.get() == PARTIAL):
+                    state.set(job.routine("mask", first, rows, self.key, self.count, job.bits))
             with code.when(state.get() != EMPTY):
                 some, every = code.variable(self.valid), code.variable(self.valid)
 
@@ -156,6 +172,9 @@ class Block:
                         bits = job.bits.load(row * WORDS, WORDS)
                         some.set(some.get() | bits)
                         every.set(every.get() & bits)
+                    with code.when(job.worker.verdicts != 0):
+                        full = code.select((every.get() == self.valid).all(), FULL, PARTIAL)
+                        verdict.release(code.select((some.get() == 0).all(), EMPTY, full).to(I8))
 
                 code.choose(state.get() == FULL, fill, summarise)
                 with code.when((some.get() != 0).any()):
