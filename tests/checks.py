@@ -24,7 +24,7 @@ both_layouts = pytest.mark.parametrize(
     "sizes",
     [
         pytest.param({"heads": 2, "queries": 71, "keys": 139}, id="prefill"),
-        large({"heads": 4, "kv_heads": 2, "queries": 3, "keys": 1031}, id="decoding"),
+        pytest.param({"heads": 4, "kv_heads": 2, "queries": 3, "keys": 1031}, id="decoding"),
         large({"heads": 4, "kv_heads": 2, "queries": 293, "keys": 563}, id="long"),
     ],
 )

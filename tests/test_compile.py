@@ -1,6 +1,7 @@
 """The operators under opcheck, torch.compile and torch.export."""
 
 import operator
+import shutil
 
 import pytest
 import torch
@@ -246,6 +247,7 @@ def test_fullgraph_names_what_cannot_be_fused():
         torch.compile(function, fullgraph=True, backend="aot_eager")(*inputs())
 
 
+@pytest.mark.skipif(not shutil.which("c++"), reason="Inductor needs a C++ compiler")
 def test_inductor_keeps_to_the_strides_of_the_operators():
     def function(q, k, v, bias):
         return ph.attention(*(x.transpose(1, 2) for x in (q, k, v)), mask=masks.causal(), bias=bias)

@@ -4,7 +4,7 @@ import importlib
 
 import pytest
 import torch
-from checks import both_layouts, both_passes, check, compare, inputs, large, name_of, randn
+from checks import both_layouts, both_passes, check, compare, indices, inputs, large, name_of, randn
 from truth import formula
 
 import polyhead as ph
@@ -219,3 +219,17 @@ def test_each_dimension_is_checked(backend, shape):
 def test_integer_division_by_zero_raises(backend):
     q, k, v = inputs(backend)
     _expect(ZeroDivisionError, backend, lambda: ph.attention(q, k, v, mask=lambda b, h, i, j: i % j == 0))
+
+
+def test_numpy_numbers(backend):
+    numpy = pytest.importorskip("numpy")
+    q, k, v = inputs(backend)
+    width, gain = numpy.int64(5), numpy.float32(0.5)
+    check(
+        *(q, k, v),
+        mask=ph.masks.window(width) | (lambda b, h, i, j: width > j),
+        seen=(lambda b, h, i, j: ((i + 18 - j).abs() < 5) | (j < 5))(*indices(q, k)),
+        score_mod=lambda score, *_: gain * score - score / numpy.sqrt(16),
+        true_score=lambda score, *_: score / 4,
+        gradients=False,
+    )

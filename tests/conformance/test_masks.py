@@ -187,3 +187,20 @@ def test_one_mask_object_serves_any_shape_and_offset(backend):
         q, k, v = inputs(backend, queries=queries, keys=keys)
         _, _, i, j = indices(q, k, keys - queries if offset is None else offset)
         check(q, k, v, mask=mask, seen=(j <= i) & (j > i - 5), q_offset=offset, gradients=False)
+
+
+def test_masks_that_differ_a_little_do_not_share_a_trace(backend):
+    q, k, v = inputs(backend)
+    _, _, i, j = indices(q, k, 18)
+    past, table = masks.causal(), torch.rand(19, 37).to(backend) > 0.5
+    for n in (3, 5):
+        near, is_near, is_past = masks.window(n), (i - j).abs() < n, j <= i
+        for mask, seen in [
+            (past & near, is_past & is_near),
+            (past | near, is_past | is_near),
+            (~past & near, ~is_past & is_near),
+            (~(past & near), ~(is_past & is_near)),
+            (table & near, table & is_near),
+            (~table | near, ~table | is_near),
+        ]:
+            check(q, k, v, mask=mask, seen=seen, gradients=False)
