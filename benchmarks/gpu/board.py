@@ -41,6 +41,11 @@ def attempt(name: str, work: Callable[[], dict[str, Any]]) -> None:
             os._exit(1)
 
 
+def announce(total: int) -> None:
+    """In a worker: say how many items there are, so that those never reached can be counted."""
+    Path(os.environ["POLYHEAD_BOARD"]).with_suffix(".total").write_text(str(total))
+
+
 def brief(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"[:2000]
 
@@ -52,9 +57,11 @@ class Crew(NamedTuple):
     environment: dict[str, str]
 
 
-def results(folder: Path) -> list[dict[str, Any]]:
+def _results(folder: Path, complete: bool) -> dict[str, Any]:
     found = [json.loads(text) for path in folder.iterdir() if (text := path.read_text())]
-    return sorted(found, key=lambda item: item["name"])
+    announced = folder.with_suffix(".total")
+    total = int(announced.read_text() or 0) if announced.exists() else None
+    return {"complete": complete, "total": total, "items": sorted(found, key=lambda item: item["name"])}
 
 
 def work(crews: list[Crew], root: Path, log: Path, deadline: float) -> dict[str, dict[str, Any]]:
@@ -84,4 +91,4 @@ def work(crews: list[Crew], root: Path, log: Path, deadline: float) -> dict[str,
         cut_short.add(crew.name)
         process.kill()
         process.wait()
-    return {x.name: {"complete": x.name not in cut_short, "items": results(root / x.name)} for x in crews}
+    return {crew.name: _results(root / crew.name, crew.name not in cut_short) for crew in crews}

@@ -1,11 +1,17 @@
 """A worker that runs the tests marked `cuda`, sharing them with the other workers. Arguments go to pytest."""
 
+import os
 import random
 import sys
+import time
 from typing import Any
 
 import board
 import pytest
+
+
+def _is_large(item: pytest.Item) -> bool:
+    return item.get_closest_marker("large") is not None
 
 
 class Share:
@@ -23,9 +29,12 @@ class Share:
             return self.outcome
 
         self.collected = not session.testsfailed
-        # If time runs out, what has run is then the core of the suite and a fair sample of the rest.
-        items = random.Random(0).sample(session.items, len(session.items))
-        for item in sorted(items, key=lambda item: item.get_closest_marker("large") is not None):
+        board.announce(len(session.items))
+        # Nearly every test compiles kernels of its own, so of the large ones a fair sample may have to do.
+        last_start = float(os.environ.get("POLYHEAD_LAST_START", "inf"))
+        for item in sorted(random.Random(0).sample(session.items, len(session.items)), key=_is_large):
+            if _is_large(item) and time.time() > last_start:
+                break
             board.attempt(item.nodeid, lambda item=item: run(item))
         return True
 

@@ -127,5 +127,7 @@ def items(mode: str) -> Iterator[tuple[str, Callable[[], dict[str, Any]]]]:
 
 
 if __name__ == "__main__":
-    for item in items(sys.argv[1]):
+    work = list(items(sys.argv[1]))
+    board.announce(len(work))
+    for item in work:
         board.attempt(*item)

@@ -38,7 +38,7 @@ def main(folder: Path) -> int:
 
     if not torch.cuda.is_available() or importlib.util.find_spec("triton") is None:
         sys.exit(
-            f"this needs a CUDA card and triton, which {sys.executable} lacks; choose another with PYTHON="
+            f"this needs a CUDA card and triton, which {sys.executable} does not find; PYTHON= chooses another"
         )
     import triton
 
@@ -51,8 +51,9 @@ def main(folder: Path) -> int:
             ROOT / "tests/conformance",
             max(cores * 3 // 4, 1),
             CUDA_LAUNCH_BLOCKING="1",
+            POLYHEAD_LAST_START=str(time.time() + _TESTS_END - 40),
         ),
-        _crew("card", "conformance.py", ROOT / "tests/cuda"),
+        _crew("card", "conformance.py", ROOT / "tests/cuda", max(cores // 4, 1)),
         _crew("warm", "measure.py", "warm", max(cores // 4, 1)),
     ]
     phases = [

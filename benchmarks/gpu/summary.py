@@ -52,7 +52,9 @@ def lines(stages: Report) -> Iterator[str]:
     yield from _best_tiles(stages["sweep"]["items"])
     for name, stage in stages.items():
         counts = collections.Counter(item["outcome"] for item in stage["items"])
-        yield f"{name}: {dict(counts)}" + ", CUT SHORT (see log.txt)" * (not stage["complete"])
+        yield f"{name}: {dict(counts)} of {stage['total']}" + ", CUT SHORT (see log.txt)" * (
+            not stage["complete"]
+        )
         yield from [f"  failed: {x['name']}" for x in stage["items"] if x["outcome"] == "failed"][:10]
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import triton
 
 from polyhead.cuda import hardware
 
@@ -45,6 +46,7 @@ CASES = [
     ),
     *(Case(90, kernel, 64, feature) for kernel in PASSES for feature in ("tensor", "dropout", "t5")),
     *(Case(80, kernel, 64, "window", "float32") for kernel in KERNELS),
+    *(Case(80, kernel, 512, "dense", "float32") for kernel in PASSES),
     *(Case(90, kernel, 128, "dense", "float32") for kernel in PASSES),
     *(Case(90, kernel, 64, "dense", "float32", tf32=True) for kernel in PASSES),
     *(Case(sm, "backward", 64, "t5", deterministic=True) for sm in (80, 90)),
@@ -52,7 +54,20 @@ CASES = [
     Case(90, "decode", 72, "operations", "float16"),
 ]
 # The kernels that do spill, as docs/gpu.md lists them, and how many bytes a thread they may.
-SPILLS = {}
+SPILLS = {
+    "sm_80-backward-128-documents-bfloat16": 88,
+    "sm_80-backward-512-dense-bfloat16": 48,
+    "sm_80-backward-512-dense-float32": 2048,
+    "sm_90-decode-72-operations-float16": 32,  # No spill, but the table that `sin` and `cos` keep there.
+}
+if triton.__version__.startswith("3.6."):
+    SPILLS |= {
+        "sm_80-backward-64-t5-bfloat16-deterministic": 8,
+        "sm_90-backward-128-documents-bfloat16": 8,
+        "sm_90-backward-128-alibi-bfloat16": 16,
+        "sm_90-backward-128-softcap-bfloat16": 24,
+        "sm_90-decode_many-128-documents-bfloat16": 16,
+    }
 
 
 def compile_all(cases, cache):

@@ -31,7 +31,7 @@ def test_a_crash_or_a_failure_hides_no_other_test(script, tmp_path):
     stage = board.work([crew], tmp_path, tmp_path / "log.txt", time.monotonic() + 200)["tests"]
     outcomes = {item["name"].split("::test_")[1]: item["outcome"] for item in stage["items"]}
     assert outcomes == {"passes": "passed", "fails": "failed", "crashes": "unfinished", "skips": "skipped"}
-    assert stage["complete"]
+    assert stage["complete"] and stage["total"] == 4
 
 
 def test_a_stage_ends_at_its_deadline(script, tmp_path):
@@ -51,7 +51,10 @@ def test_the_summary_names_missed_targets_and_wrong_results(script):
         case("1,16,4096,64,alibi,train", flex={"ms": 1.4, "distance": float("nan")}),
         case("1,16,4096,64,train", sdpa={"error": "no kernel"}),
     ]
-    stages = {"compare": {"complete": True, "items": items}, "sweep": {"complete": True, "items": []}}
+    stages = {
+        name: {"complete": True, "total": len(x), "items": x}
+        for name, x in (("compare", items), ("sweep", []))
+    }
     one_token, alibi, dense, *_ = script("summary").lines(stages)
     assert one_token.endswith("1.00x copy bandwidth, target 0.85")
     assert alibi.endswith("1.40x flex, target 1.5 MISSED  DIFFERS FROM ['flex']")

@@ -1,7 +1,7 @@
 """What the kernels need to know of a card."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,7 +25,7 @@ INTERPRETER = H100._replace(processors=1)
 def card(device: torch.device) -> Card:
     if device.type != "cuda":
         return INTERPRETER
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     return Card(
         found.major * 10 + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin
     )

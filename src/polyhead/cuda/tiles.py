@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from polyhead.cuda.hardware import INTERPRETER, Card
+from polyhead.cuda.hardware import A100, INTERPRETER, Card
 from polyhead.graph.nodes import Graph
 
 _FEW = 16  # Up to so many queries are decoded, and up to so many packed rows take the small tile.
@@ -21,7 +21,8 @@ class Tiles(NamedTuple):
 
 
 # For each kernel and family, the tiles for head sizes up to each key. `decode` has tiles of 16 packed rows
-# and `decode_many` larger ones. Cards other than Hopper take Ampere's tiles.
+# and `decode_many` larger ones. Cards other than Hopper take Ampere's tiles, or if they have less shared
+# memory than the A100 the small ones where there are any.
 TABLE: dict[tuple[str, str], dict[int, Tiles]] = {
     ("prefill", "hopper"): {
         64: Tiles(128, 64, 4, 3, True),
@@ -32,7 +33,7 @@ TABLE: dict[tuple[str, str], dict[int, Tiles]] = {
     ("prefill", "ampere"): {
         64: Tiles(128, 64, 8, 3),
         128: Tiles(128, 64, 8, 3),
-        256: Tiles(64, 16, 4, 3),
+        256: Tiles(64, 32, 8, 3),
         512: Tiles(16, 32, 8, 2),
     },
     ("prefill", "float32"): {64: Tiles(64, 32, 8, 2), 128: Tiles(16, 32, 8, 2), 512: Tiles(16, 16, 8, 1)},
@@ -43,12 +44,18 @@ TABLE: dict[tuple[str, str], dict[int, Tiles]] = {
         256: Tiles(16, 32, 8, 2),
         512: Tiles(16, 16, 8, 1),
     },
-    ("backward", "float32"): {64: Tiles(32, 32, 8, 1), 512: Tiles(16, 16, 8, 1)},
+    ("backward", "small"): {
+        64: Tiles(32, 128, 8, 3),
+        128: Tiles(32, 64, 8, 2),
+        256: Tiles(16, 32, 8, 2),
+        512: Tiles(16, 16, 8, 1),
+    },
+    ("backward", "float32"): {64: Tiles(16, 32, 8, 1), 512: Tiles(16, 16, 8, 1)},
     ("decode", "hopper"): {128: Tiles(16, 64, 4, 3), 256: Tiles(16, 32, 4, 3), 512: Tiles(16, 32, 8, 2)},
     ("decode", "ampere"): {128: Tiles(16, 64, 4, 3), 256: Tiles(16, 32, 4, 3), 512: Tiles(16, 32, 8, 2)},
     ("decode", "float32"): {128: Tiles(16, 32, 8, 2), 512: Tiles(16, 16, 8, 1)},
     ("decode_many", "hopper"): {128: Tiles(64, 64, 4, 3), 256: Tiles(32, 32, 8, 3), 512: Tiles(16, 32, 8, 2)},
-    ("decode_many", "ampere"): {128: Tiles(64, 64, 4, 3), 256: Tiles(32, 32, 8, 3), 512: Tiles(16, 32, 8, 2)},
+    ("decode_many", "ampere"): {128: Tiles(32, 64, 4, 3), 256: Tiles(32, 32, 8, 3), 512: Tiles(16, 32, 8, 2)},
     ("decode_many", "float32"): {64: Tiles(32, 32, 8, 2), 128: Tiles(16, 32, 8, 2), 512: Tiles(16, 16, 8, 1)},
 }
 
@@ -72,14 +79,19 @@ def _by_distance(graph: Graph) -> bool:
     return not _heavy(graph) and any(graph.inputs[n] >= {"q", "k"} for n in graph.needed(graph.score))
 
 
+def _family(card: Card, dtype: torch.dtype) -> str:
+    if dtype is torch.float32 and card != INTERPRETER:  # The interpreter is the faster for large tiles.
+        return "float32"
+    return "hopper" if card.hopper else "small" if card.shared_memory < A100.shared_memory else "ampere"
+
+
 def choose(
     kernel: str, card: Card, dtype: torch.dtype, head_size: int, graph: Graph, burdens: int = 0
 ) -> Tiles:
     """The table's tiles, with the side that the kernel loops over halved for each further need of registers:
     a heavy graph and, as `burdens` of a backward pass, determinism and gradients for captured tensors."""
-    small = dtype is torch.float32 and card != INTERPRETER  # Whose time goes by the number of tiles.
-    family = "float32" if small else "hopper" if card.hopper else "ampere"
-    tiles = next(tiles for largest, tiles in TABLE[kernel, family].items() if head_size <= largest)
+    row = TABLE.get((kernel, _family(card, dtype))) or TABLE[kernel, "ampere"]
+    tiles = next(tiles for largest, tiles in row.items() if head_size <= largest)
     if kernel == "prefill" and _by_distance(graph):
         tiles = tiles._replace(keys=min(tiles.keys, 64))
     halvings = 0 if card == INTERPRETER else _heavy(graph) + burdens

@@ -76,7 +76,7 @@ def _elementwise(function: Callable[..., torch.Tensor]) -> Callable[..., tl.tens
 
 
 _SAME_NAME = "exp exp2 expm1 log log2 log1p tanh erf sin cos atan floor pow fmod"
-_RENAMED = {"rint": torch.round, "sqrt_rn": torch.sqrt, "div_rn": torch.div}
+_RENAMED: dict[str, Any] = {"rint": torch.round, "sqrt_rn": torch.sqrt, "div_rn": torch.div}
 libdevice = SimpleNamespace(
     **{name: _elementwise(getattr(torch, name)) for name in _SAME_NAME.split()},
     **{name: _elementwise(function) for name, function in _RENAMED.items()},
