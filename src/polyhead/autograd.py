@@ -77,7 +77,7 @@ class _Backward(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(settings: _Settings, out: Tensor, stats: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(settings: _Settings, out: Tensor, stats: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
         fields = _fields(settings.program, inputs[5:])
         run = operators.run_backward if operators.needless(out, *inputs) else operators.attention_backward
         return tuple(run(*inputs[:5], out, stats, *fields, settings.slots))
