@@ -67,7 +67,7 @@ def _gradients(ctx: Any, grad_out: _Gradient, grad_lse: _Gradient, wanted: Seque
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
     slots = [slot for slot, want in enumerate(wanted) if want]
     differentiable = torch.is_grad_enabled() or modes.transformed()
-    run = _Backward.apply if differentiable else _Backward.forward
+    run: Any = _Backward.apply if differentiable else _Backward.forward
     grads = run(_Settings(ctx.program, slots), out.detach(), stats, grad_out, grad_lse, *inputs)
     captured = dict(zip(slots, grads[3:], strict=True))
     return [*grads[:3], *(captured.get(slot) for slot in range(len(wanted)))]
