@@ -33,6 +33,12 @@ class Reversed(torch.autograd.Function):
         return -grad
 
 
+class Untouched(Reversed):
+    @staticmethod
+    def forward(x):
+        return x
+
+
 def partly_constant(score, *_):
     with torch.no_grad():
         gate = score.sigmoid()
@@ -50,6 +56,7 @@ SCORES = [
     ("<class 'int'>", lambda s, b, h, i, j: s + (j / 4).to(int), None),
     ("real tensors", lambda s, b, h, i, j: s + torch.as_tensor(j % 3), None),
     ("autograd.Function", lambda s, *_: Reversed.apply(s), None),
+    ("an autograd.Function", lambda s, *_: Untouched.apply(s), None),
     ("no_grad", partly_constant, None),
     ("float64", lambda s, *_: s.double().tanh(), None),
 ]

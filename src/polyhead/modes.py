@@ -1,9 +1,10 @@
 """Which of PyTorch's modes a call runs under. The only module that reads PyTorch's private state."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
 
 _Function = TypeVar("_Function")
 
@@ -43,3 +44,22 @@ def constant_when_compiled(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+class CustomFunctions(TorchFunctionMode):
+    """Notices an `autograd.Function`, which tells no mode of itself: it adds a node to the autograd graph
+    that none of PyTorch's functions accounts for."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._expected = torch.autograd._get_sequence_nr()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before = torch.autograd._get_sequence_nr()
+        result = func(*args, **(kwargs or {}))
+        self._expected += torch.autograd._get_sequence_nr() - before
+        return result
+
+    @property
+    def applied(self) -> bool:
+        return torch.autograd._get_sequence_nr() != self._expected

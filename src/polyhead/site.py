@@ -78,7 +78,7 @@ class Site(NamedTuple):
 
 def _traced(name: str, function: Callable[..., Any], args: list[Expr]) -> Expr:
     try:
-        result = stand_ins.run(function, args) if torch.compiler.is_dynamo_compiling() else function(*args)
+        result = _called(function, args)
     except (TypeError, RuntimeError) as error:
         if isinstance(error, TypeError) and not _accepts(function, len(args)):
             expected = "(b, h, q_idx, kv_idx)" if name == "mask" else "(score, b, h, q_idx, kv_idx)"
@@ -92,6 +92,18 @@ def _traced(name: str, function: Callable[..., Any], args: list[Expr]) -> Expr:
     result = args[0].tape.lift(scalar(result))
     if result.ndim:
         raise TypeError(f"{name} must return one value for each position, got shape {tuple(result.shape)}")
+    return result
+
+
+def _called(function: Callable[..., Any], args: list[Expr]) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        return stand_ins.run(function, args)
+    if not args[0].tape.needs_gradients:
+        return function(*args)
+    with modes.CustomFunctions() as custom:
+        result = function(*args)
+    if custom.applied:
+        raise Unfusable("an autograd.Function")
     return result
 
 
