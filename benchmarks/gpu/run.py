@@ -37,9 +37,7 @@ def main(folder: Path) -> int:
     import summary
 
     if not torch.cuda.is_available() or importlib.util.find_spec("triton") is None:
-        sys.exit(
-            f"this needs a CUDA card and triton, which {sys.executable} does not find; PYTHON= chooses another"
-        )
+        sys.exit(f"this needs a CUDA card and triton, but {sys.executable} finds no such pair")
     import triton
 
     cores = len(os.sched_getaffinity(0))
