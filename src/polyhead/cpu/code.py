@@ -167,10 +167,15 @@ class Code:
         return Value(self, merged)
 
     def in_steps(self, start: Any, stop: Any, sizes: Sequence[int], body: Callable[[Any, int], None]) -> None:
-        """Covers a range with `body(first, size)`, taking the largest of `sizes` that still fits."""
+        """Covers a range with `body(first, size)`, taking the largest of `sizes` that still fits.
+
+        In a range that is known while building, a lone step and the leftover get a known `first`.
+        """
         if isinstance(start, int) and isinstance(stop, int):
             whole = (stop - start) // sizes[0] * sizes[0]
-            if whole:
+            if whole == sizes[0]:
+                body(start, whole)
+            elif whole:
                 with self.loop(start, start + whole, sizes[0]) as first:
                     body(first, sizes[0])
             if start + whole < stop:

@@ -135,7 +135,7 @@ class Decode:
                 sums.set(row, column, sums.get(row, column) * decays[row])
 
         def values(t: Value, column: Any, count: int) -> list[Value]:
-            # Only columns that are known while building can end in a part of a register.
+            # The second span is at most one step, so columns that end in a part of a register are known.
             size = self._v_dim - column * code.lanes if isinstance(column, int) else count * code.lanes
             return form.load_along(
                 lambda key: source(key) + column * code.lanes, t, min(size, count * code.lanes)
