@@ -24,6 +24,8 @@ EXACT = {
     "documents_from_lengths": masks.documents(cu_seqlens=[0, 19, 38, 53]),
     "global_tokens": masks.global_tokens(11),
     "blocks": masks.blocks(LAYOUT, 16),
+    "small_blocks": masks.blocks(LAYOUT.repeat_interleave(3, 0).repeat_interleave(3, 1), 5),
+    "table_of_kinds": lambda b, h, i, j: LAYOUT[IDS[i], IDS[j]],
     "plain_window": lambda b, h, i, j: (i >= j) & (i - j < 23),
     "chunks": lambda b, h, i, j: i // 24 == j // 24,
     "shifted_chunks": lambda b, h, i, j: (i >> 4) >= (j >> 4),

@@ -6,6 +6,7 @@ A tile that it leaves open is evaluated element by element, and may still turn o
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from polyhead.graph.functions import maximum, minimum, where
 from polyhead.graph.nodes import Graph
 
 _LIMIT = 2**31  # Known bounds lie below it: int32 values have not wrapped, and products fit in int64.
+_BOX_SIDE = 4  # A tile is looked up in a table if it spans at most so many entries each way.
 
 
 class Plan(NamedTuple):
@@ -134,7 +136,8 @@ class _Planner:
     def _bound(self, index: int) -> _Range | _Truth:
         (op, _, args, value), inputs, tape = self.graph.nodes[index], self.graph.inputs[index], self.tape
         if inputs <= {"b"}:
-            return self._point(tape[index], self.true)
+            wide = tape[index].cast(torch.int64)
+            return _Range(wide, wide, self.true)
         if op == "input":
             return _Range(tape.input(f"{value}_lo"), tape.input(f"{value}_hi"), self.true)
         bounded = all(arg in self.bounds for arg in args)
@@ -151,20 +154,28 @@ class _Planner:
                 tape.emit("least", torch.int64, [wide]), tape.emit("most", torch.int64, [wide]), self.true
             )
         if op == "load":
-            return self._load_if_constant(index)
+            return self._load_from_box(index)
         return _Range(self.zero, self.zero, self.false)
 
-    def _point(self, x: Expr, known: Expr) -> _Range:
-        wide = x.cast(torch.int64)
-        return _Range(wide, wide, known)
-
-    def _load_if_constant(self, index: int) -> _Range:
-        """A load is known where each index is one number over the tile, as in a coarse block layout."""
-        node = self.graph.nodes[index]
+    def _load_from_box(self, index: int) -> _Range:
+        """A load is known where its indices stay in a small box over the tile, as in a block layout."""
+        graph, node = self.graph, self.graph.nodes[index]
         indices = [bound for arg in node.args if isinstance(bound := self.bounds[arg], _Range)]
-        constant = functools.reduce(Expr.__and__, [x.known & (x.lo == x.hi) for x in indices])
-        at = [where(constant, x.lo, 0) for x in indices]
-        return self._point(self.tape.emit("load", self.tape[index].dtype, at, node.value), constant)
+        coarse = [
+            graph.nodes[arg].op != "input" and not graph.inputs[arg].isdisjoint("qk") for arg in node.args
+        ]
+        side = _BOX_SIDE if sum(coarse) <= 2 and "k" not in graph.indexed_by(index) else 1
+        sides = [side if moves else 1 for moves in coarse]
+        small = functools.reduce(
+            Expr.__and__, [x.known & (x.hi - x.lo < n) for x, n in zip(indices, sides, strict=True)]
+        )
+        points = [
+            [where(small, minimum(x.lo + step, x.hi), 0) for step in range(n)]
+            for x, n in zip(indices, sides, strict=True)
+        ]
+        dtype = self.tape[index].dtype
+        loads = [self.tape.emit("load", dtype, at, node.value) for at in itertools.product(*points)]
+        return _hull([x.cast(torch.int64) for x in loads], small)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -233,3 +233,17 @@ def test_numpy_numbers(backend):
         true_score=lambda score, *_: score / 4,
         gradients=False,
     )
+
+
+@both_layouts
+@pytest.mark.parametrize("kind", ["both", "keys", "queries"])
+def test_a_mask_from_a_table_of_kinds(backend, kind, sizes):
+    q, k, v = inputs(backend, **sizes)
+    ids = (torch.arange(k.shape[2]) // 50 % 7).to(backend)
+    allowed = (torch.rand(k.shape[2], k.shape[2]) < 0.5).to(backend)
+    masks = {
+        "both": lambda b, h, i, j: allowed[ids[i], ids[j]],
+        "keys": lambda b, h, i, j: allowed[i, ids[j]],
+        "queries": lambda b, h, i, j: allowed[ids[i], j],
+    }
+    check(q, k, v, mask=masks[kind], gradients=False)

@@ -91,7 +91,7 @@ class _Settler:
         spans = [
             i for i in graph.needed(tile_plan.some, tile_plan.every) if graph.nodes[i].op in ("least", "most")
         ]
-        self._key_spans = [i for i in spans if "k" in graph.inputs[i]]
+        self._key_spans = [i for i in spans if "k_lo" in graph.inputs[i]]
         code, scope = call.code, call.scope
         extremes = _Extremes(scope, [i for i in spans if i not in self._key_spans], None)
         h_lo, h_hi = code.variable(call.heads[0]), code.variable(call.heads[0])

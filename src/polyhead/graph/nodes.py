@@ -62,11 +62,15 @@ class Graph:
 
     @functools.cached_property
     def inputs(self) -> tuple[frozenset[str], ...]:
-        """For each node, the names of the inputs that it depends on."""
+        """For each node, the names of the inputs that it depends on. Extremes over a tile depend on where
+        its side starts, not on a place in it."""
         found: list[frozenset[str]] = []
         for node in self.nodes:
             own = frozenset([node.value] if node.op == "input" else [])
-            found.append(own.union(*(found[arg] for arg in node.args)))
+            names = own.union(*(found[arg] for arg in node.args))
+            if node.op in ("least", "most"):
+                names = frozenset(name if name == "b" else f"{name}_lo" for name in names)
+            found.append(names)
         return tuple(found)
 
     def needed(self, *outputs: int | None, given: Iterable[int] = ()) -> list[int]:
