@@ -5,9 +5,10 @@ import shutil
 
 import pytest
 import torch
-from checks import inputs, randn, results
+from checks import compare, inputs, randn, results
 from torch._dynamo.testing import CompileCounterWithBackend
-from truth import assert_accurate
+from torch.fx.experimental.proxy_tensor import make_fx
+from truth import assert_accurate, formula
 
 import polyhead as ph
 from polyhead import masks, operators, scores
@@ -236,7 +237,10 @@ def test_what_cannot_be_fused_still_gives_the_answer(term):
     def function(q, k, v, t):
         return ph.attention(q, k, v, score_mod=lambda s, b, h, i, j: s * term(t[h]))
 
-    assert_like_eager(torch.compile(function, backend="aot_eager"), function, *inputs(), torch.rand(3, 2))
+    def truth(q, k, v, t):
+        return formula(q, k, v, score_mod=lambda s, b, h, i, j: s * term(t.T).view(3, 1, 1))[0]
+
+    compare(torch.compile(function, backend="aot_eager"), truth, *inputs(), torch.rand(3, 2))
 
 
 def test_fullgraph_names_what_cannot_be_fused():
@@ -265,3 +269,29 @@ def test_export_with_a_free_length(strict):
     length = torch.export.Dim("length", max=4096)
     exported = torch.export.export(Block(), inputs()[:1], dynamic_shapes=[{2: length}], strict=strict)
     assert_like_eager(exported.module(), Block(), inputs(queries=53)[0])
+
+
+@pytest.mark.parametrize(
+    ("at", "change", "message"),
+    [
+        (1, torch.Tensor.half, "expected one dtype"),
+        (1, lambda k: k[:, :, :5], "expected that of k, 5"),
+        (2, lambda v: v[:1], "recorded without broadcasting"),
+        (3, torch.Tensor.half, "torch.float16.*recorded with.*torch.float32"),
+        (3, lambda bias: bias[0], r"\(1, torch.float32\).*recorded with.*\(2, torch.float32\)"),
+    ],
+)
+def test_a_recorded_graph_refuses_other_inputs(at, change, message):
+    tensors = [*inputs(), torch.randn(19, 37)]
+    recorded = make_fx(lambda q, k, v, bias: ph.attention(q, k, v, bias=bias))(*tensors)
+    tensors[at] = change(tensors[at])
+    with pytest.raises((ValueError, TypeError), match=message):
+        recorded(*tensors)
+
+
+def test_the_backward_operator_refuses_a_gradient_of_another_shape():
+    q, k, v = inputs()
+    fields = (prepare(q, k, v)[3].text, [], [], [], 1.0, 1.0)
+    out, _, stats = operators.attention(q, k, v, *fields)
+    with pytest.raises(ValueError, match=r"grad_out is torch.float32 of shape \(1, 3, 19, 16\), expected"):
+        operators.attention_backward(out[:1], None, q, k, v, out, stats, *fields, [])

@@ -153,3 +153,13 @@ def test_arguments_are_not_python_numbers(use):
 def test_a_mistake_in_the_function_is_raised_as_it_is():
     with pytest.raises(KeyError, match="slope"):
         ph.attention(*inputs(), score_mod=lambda score, *_: score * {}["slope"])
+
+
+def test_the_reference_in_chunks_notices_a_change_before_the_backward_pass(monkeypatch):
+    monkeypatch.setattr(reference, "_CHUNK_SCORES", 2**9)
+    q, k, v = inputs(dtype=torch.float64)
+    bias = randn(19, 37, like=q)
+    out = ph.attention(q.requires_grad_(), k, v, bias=bias)
+    bias.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()

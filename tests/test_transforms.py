@@ -167,3 +167,35 @@ def test_tensors_without_values(mode, dtype):
         mask = ph.masks.documents(cu_seqlens=torch.zeros(3, dtype=torch.int64)) & ph.masks.dilated(3, 2)
         out, lse = ph.attention_with_lse(q, k, k[..., :7], mask=mask, score_mod=ph.scores.alibi())
     assert (out.shape, lse.shape, out.device) == ((2, 6, 19, 7), (2, 6, 19), q.device)
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_vectorized_jacobian(outputs):
+    def jacobian(function):
+        def totals(*x):
+            return sum(y.clamp(min=-9).sin().flatten(1).sum(1) for y in function(*x)[:outputs])
+
+        return lambda *x: torch.autograd.functional.jacobian(totals, x, vectorize=True)
+
+    check_transform(jacobian, *tensors())
+
+
+def test_lazily_negated_tensors():
+    def negated(function):
+        return lambda *x: function(*[torch._neg_view(y) for y in x])
+
+    check_transform(negated, *tensors())
+    check_transform(negated, *tensors(), gradients=True)
+
+
+def test_a_gradient_of_lazy_zeros():
+    q, k, v = inputs()
+    ph.attention(q.requires_grad_(), k, v).sgn().sum().backward()
+    assert torch.equal(q.grad, torch.zeros_like(q))
+
+
+def test_freed_storage_raises():
+    q, k, v = inputs()
+    k.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="k has no memory"):
+        ph.attention(q, k, v)

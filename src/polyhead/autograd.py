@@ -66,11 +66,27 @@ def _gradients(ctx: Any, grad_out: _Gradient, grad_lse: _Gradient, wanted: Seque
     out, stats, *inputs = ctx.saved_tensors
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
     slots = [slot for slot, want in enumerate(wanted) if want]
-    differentiable = torch.is_grad_enabled() or modes.transformed()
-    run: Any = _Backward.apply if differentiable else _Backward.forward
-    grads = run(_Settings(ctx.program, slots), out.detach(), stats, grad_out, grad_lse, *inputs)
+    if modes.batched_gradient(grad_out) or (grad_lse is not None and modes.batched_gradient(grad_lse)):
+        grads = _by_reference(ctx.program, slots, grad_out, grad_lse, inputs)
+    else:
+        differentiable = torch.is_grad_enabled() or modes.transformed()
+        run: Any = _Backward.apply if differentiable else _Backward.forward
+        grads = run(_Settings(ctx.program, slots), out.detach(), stats, grad_out, grad_lse, *inputs)
     captured = dict(zip(slots, grads[3:], strict=True))
     return [*grads[:3], *(captured.get(slot) for slot in range(len(wanted)))]
+
+
+def _by_reference(
+    program: Program, slots: Sequence[int], grad_out: Tensor, grad_lse: _Gradient, inputs: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    """For batches of gradients from `torch.autograd`, whose own vmap takes no rule for an operator."""
+    wanted, nested = [0, 1, 2, *(3 + slot for slot in slots)], torch.is_grad_enabled()
+    with torch.enable_grad():
+        own = [x.view_as(x) if x.requires_grad else x.detach() for x in inputs]
+        leaves = [own[at].requires_grad_() for at in wanted]
+        out, lse = reference.attend(own[0], own[1], own[2], program._replace(tensors=own[3:]))
+    outputs, grads = ([out], [grad_out]) if grad_lse is None else ([out, lse], [grad_out, grad_lse])
+    return torch.autograd.grad(outputs, leaves, grads, create_graph=nested, materialize_grads=True)
 
 
 class _Backward(torch.autograd.Function):
@@ -79,7 +95,8 @@ class _Backward(torch.autograd.Function):
     @staticmethod
     def forward(settings: _Settings, out: Tensor, stats: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
         fields = _fields(settings.program, inputs[5:])
-        run = operators.run_backward if operators.needless(out, *inputs) else operators.attention_backward
+        needless = operators.needless(out, *[x for x in inputs if x is not None])
+        run = operators.run_backward if needless else operators.attention_backward
         return tuple(run(*inputs[:5], out, stats, *fields, settings.slots))
 
     @staticmethod

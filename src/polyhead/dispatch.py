@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 from typing import NamedTuple, Protocol, cast
 
 import torch
@@ -20,6 +21,9 @@ class Backend(Protocol):
     def describe(self, q: Tensor, k: Tensor, v: Tensor, program: Program) -> tuple[str, str, tuple[int, int]]:
         """For `explain`: the back end's name, how it runs the call, and its tile in queries and keys."""
 
+    def stats_width(self, v: Tensor) -> int:
+        """How many numbers `forward` keeps of each query for `backward`."""
+
     def forward(
         self,
         q: Tensor,
@@ -32,8 +36,8 @@ class Backend(Protocol):
     ) -> None:
         """Fill `out` and, each if given, the contiguous float32 `lse` and `stats`.
 
-        `stats` holds two numbers a query, in a form of the back end's choice, for `backward`. The log-sum-exp
-        alone would not do: beside a peak as large as `finfo.min` it loses the sum.
+        `stats` is for `backward`, in a form of the back end's choice. The log-sum-exp alone would not do:
+        beside a peak as large as `finfo.min` it loses the sum.
         """
 
     def backward(
@@ -54,6 +58,7 @@ class Backend(Protocol):
 
 # The back end for each type of device.
 BACKENDS = {"cpu": "polyhead.cpu", "cuda": "polyhead.cuda"}
+FIRST_PID = os.getpid()  # Back ends load on first use, which may be in a forked child.
 
 _CPU = torch.device("cpu")
 

@@ -4,6 +4,7 @@ import math
 import operator
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,7 @@ from torch import Tensor
 from polyhead import autograd, dispatch, modes, reference, validate
 from polyhead.graph.program import Program
 from polyhead.masks import MaskLike
-from polyhead.operators import dense_rows, needless, new_output
+from polyhead.operators import launch, needless, new_output
 from polyhead.scores import ScoreLike
 from polyhead.site import FallbackWarning
 from polyhead.trace import trace
@@ -55,7 +56,7 @@ def attention(
     q, k, v, program = prepare(q, k, v, mask, bias, score_mod, scale, dropout, sinks, q_offset)
     if sinks is not None:
         return _with_sinks(*_attend(q, k, v, program), sinks)[0]
-    return _launch(q, k, v, program, None) if _direct(q, k, v, program) else _attend(q, k, v, program)[0]
+    return _attend(q, k, v, program, with_lse=False)[0]
 
 
 def attention_with_lse(
@@ -108,32 +109,19 @@ def _autocast(x: Tensor) -> Tensor:
     return x
 
 
-def _direct(q: Tensor, k: Tensor, v: Tensor, program: Program) -> bool:
-    """Whether the call is just a kernel: no gradient, no operator and no reference."""
+def _attend(q: Tensor, k: Tensor, v: Tensor, program: Program, with_lse: bool = True) -> tuple[Tensor, Any]:
+    refusal = dispatch.refusal(q, v, program)
+    if refusal is not None:
+        if refusal.surprising and not torch.compiler.is_compiling():
+            message = f"attention runs on the slower reference: {refusal.reason}"
+            warnings.warn(message, FallbackWarning, stacklevel=3)
+        return reference.attend(q, k, v, program)
     tensors = (q, k, v, *program.tensors)
     if not needless(*tensors) or (torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, tensors))):
-        return False
-    return dispatch.refusal(q, v, program) is None
-
-
-def _launch(q: Tensor, k: Tensor, v: Tensor, program: Program, lse: Tensor | None) -> Tensor:
-    out = new_output(q, v)
-    dispatch.backend(q).forward(dense_rows(q), dense_rows(k), dense_rows(v), program, out, lse, None)
-    return out
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, program: Program) -> tuple[Tensor, Tensor]:
-    if _direct(q, k, v, program):
-        lse = q.new_empty(q.shape[:3], dtype=torch.float32)
-        return _launch(q, k, v, program, lse), lse
-    refusal = dispatch.refusal(q, v, program)
-    if refusal is None:
         return autograd.attend(q, k, v, program)
-    if refusal.surprising and not torch.compiler.is_compiling():
-        warnings.warn(
-            f"attention runs on the slower reference: {refusal.reason}", FallbackWarning, stacklevel=3
-        )
-    return reference.attend(q, k, v, program)
+    out, lse = new_output(q, v), q.new_empty(q.shape[:3], dtype=torch.float32) if with_lse else None
+    launch(q, k, v, program, out, lse, None)
+    return out, lse
 
 
 def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from polyhead import modes
+from polyhead.recipes import Remade, recipe
 from polyhead.site import Shape, Site, check_broadcasts
-from polyhead.validate import integers, positive
+from polyhead.validate import MAX_LENGTH, integers, positive
 
 __all__ = [
     "Mask",
@@ -30,14 +31,14 @@ __all__ = [
 MaskLike: TypeAlias = "Mask | Tensor | Callable[..., Any]"
 # Rules compare with a number by a method, as in `s.k.lt(n)`, and negate by `logical_not`: on traced values,
 # torch.compile mishandles `<` with a symbolic number, and `~`.
-_LONGEST = 2**30  # No distance is larger, and the plan bounds numbers up to here.
 
 
-class Mask:
+class Mask(Remade):
     """A rule from a site to a bool, and checks of the call's shape. It is also a FlexAttention `mask_mod`.
 
     A `fixed` rule reads no Python state that can change, so it is traced once. Its tensors are still read
-    afresh by every call. Masks with one `name` are the same rule, and share their trace.
+    afresh by every call. Masks with one `name` are the same rule, and share their trace. `among_keys` names
+    the built-ins in it that look a query up by its position, which must then be that of a key.
     """
 
     def __init__(
@@ -46,11 +47,13 @@ class Mask:
         checks: Sequence[Callable[[Shape], None]] = (),
         fixed: bool = True,
         name: str = "",
+        among_keys: tuple[str, ...] = (),
     ) -> None:
         self.at = at
         self.checks = tuple(checks)
         self.fixed = fixed
         self.name = name
+        self.among_keys = among_keys
         self.traced: dict[Any, Any] = {}
 
     def __call__(self, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
@@ -59,22 +62,25 @@ class Mask:
     def _join(self, other: MaskLike, symbol: str, join: Callable[[Any, Any], Any]) -> "Mask":
         mask = as_mask(other)
         name = self.name and mask.name and f"({self.name} {symbol} {mask.name})"
+        checks, fixed = self.checks + mask.checks, self.fixed and mask.fixed
         return Mask(
-            lambda s: join(self.at(s), mask.at(s)), self.checks + mask.checks, self.fixed and mask.fixed, name
+            lambda s: join(self.at(s), mask.at(s)), checks, fixed, name, self.among_keys + mask.among_keys
         )
 
+    @recipe
     def __and__(self, other: MaskLike) -> "Mask":
         return self._join(other, "&", lambda x, y: x & y)
 
+    @recipe
     def __or__(self, other: MaskLike) -> "Mask":
         return self._join(other, "|", lambda x, y: x | y)
 
     __rand__, __ror__ = __and__, __or__
 
+    @recipe
     def __invert__(self) -> "Mask":
-        return Mask(
-            lambda s: self.at(s).logical_not(), self.checks, self.fixed, self.name and f"~{self.name}"
-        )
+        name = self.name and f"~{self.name}"
+        return Mask(lambda s: self.at(s).logical_not(), self.checks, self.fixed, name, self.among_keys)
 
     def __bool__(self) -> NoReturn:
         raise TypeError(
@@ -102,16 +108,18 @@ def as_mask(mask: MaskLike) -> Mask:
     raise TypeError(f"mask is a {type(mask).__name__}, expected a mask, a boolean tensor or a function{hint}")
 
 
+@recipe
 def frozen(function: Callable[..., Any]) -> Mask:
     """A user's mask function that is traced once, which saves some microseconds a call.
 
-    The caller promises not to rebind what it captures. Captured tensors may still change in place.
+    The caller promises not to rebind what it captures. Tensors that it indexes may still change in place,
+    but those that it computes are not computed again.
     """
     return Mask(lambda s: s.run(function))
 
 
 def _count(name: str, value: Any, least: int = 1) -> int:
-    return min(positive(name, value, least), _LONGEST)
+    return min(positive(name, value, least), MAX_LENGTH)  # No distance is larger.
 
 
 def _sized(name: str, tensor: Tensor, *axes: str) -> Callable[[Shape], None]:
@@ -145,16 +153,6 @@ def _per_token(name: str, tensor: Tensor, axis: str) -> tuple[Callable[..., Any]
     raise ValueError(f"{name} has shape {tuple(tensor.shape)}, expected (length,) or (batch, length)")
 
 
-def _queries_among_keys(name: str) -> Callable[[Shape], None]:
-    def check(shape: Shape) -> None:
-        if shape.queries > shape.keys:
-            raise ValueError(
-                f"{name} finds queries among the keys, but got {shape.queries} queries and {shape.keys} keys"
-            )
-
-    return check
-
-
 _CAUSAL = Mask(lambda s: s.k <= s.position, name="causal")
 
 
@@ -163,6 +161,10 @@ def causal() -> Mask:
     return _CAUSAL
 
 
+_CAUSAL.recipe = (causal, (), {})
+
+
+@recipe
 def window(n: int) -> Mask:
     """A query sees keys with `|i - j| < n`: `causal() & window(n)` leaves n keys, its own included."""
     n = _count("window's n", n)
@@ -170,12 +172,14 @@ def window(n: int) -> Mask:
     return Mask(lambda s: abs(s.position - s.k).lt(n), name=name)
 
 
+@recipe
 def dilated(n: int, dilation: int) -> Mask:
     """A window with gaps: a query sees its own position and n - 1 on each side, `dilation` apart."""
     step = _count("dilation", dilation)
     return window(positive("dilated's n", n) * step) & Mask(lambda s: s.position % step == s.k % step)
 
 
+@recipe
 def padding(lengths: Tensor | Sequence[int]) -> Mask:
     """Hides padded keys. Give each row's number of real keys, which come first, or for padding anywhere
     a boolean (batch, keys) tensor that is True at real keys."""
@@ -188,6 +192,7 @@ def padding(lengths: Tensor | Sequence[int]) -> Mask:
     return Mask(lambda s: s.k < length(s), [check])
 
 
+@recipe
 def prefix(n: int | Tensor | Sequence[int]) -> Mask:
     """A prefix language model: all see the first n keys (one n, or one a row), and the rest is causal."""
     if not isinstance(n, (Tensor, list, tuple, range)):
@@ -197,6 +202,7 @@ def prefix(n: int | Tensor | Sequence[int]) -> Mask:
     return causal() | Mask(lambda s: s.k < length(s), [check])
 
 
+@recipe
 def documents(
     ids: Tensor | Sequence[int] | None = None,
     *,
@@ -217,8 +223,12 @@ def documents(
     else:
         of_key, checks = _document_from_lengths(integers("cu_seqlens", cu_seqlens, dims=(1,)))
     if query_ids is None:
-        checks.append(_queries_among_keys("documents without query_ids"))
-        return Mask(lambda s: of_key(s, s.position) == of_key(s, s.k), checks, fixed=ids is not None)
+        return Mask(
+            lambda s: of_key(s, s.position) == of_key(s, s.k),
+            checks,
+            fixed=ids is not None,
+            among_keys=("documents without query_ids",),
+        )
     of_query, check = _per_token("query_ids", integers("query_ids", query_ids, dims=(1, 2)), "queries")
     return Mask(lambda s: of_query(s, s.row) == of_key(s, s.k), [*checks, check], fixed=ids is not None)
 
@@ -239,6 +249,7 @@ def _document_from_lengths(ends: Tensor) -> tuple[Callable[..., Any], list[Calla
     return of_key, [check]
 
 
+@recipe
 def global_tokens(tokens: int | Tensor) -> Mask:
     """Tokens that see, and are seen by, all: the first `tokens`, or those marked in a boolean tensor of
     shape (keys,) or (batch, keys). Longformer is `window(n) | global_tokens(tokens)`."""
@@ -248,11 +259,10 @@ def global_tokens(tokens: int | Tensor) -> Mask:
     if tokens.dtype != torch.bool:
         raise TypeError(f"global_tokens got a tensor of {tokens.dtype}, expected torch.bool or a count")
     marked, check = _per_token("global_tokens' tensor", tokens, "keys")
-    return Mask(
-        lambda s: marked(s, s.position) | marked(s, s.k), [check, _queries_among_keys("global_tokens")]
-    )
+    return Mask(lambda s: marked(s, s.position) | marked(s, s.k), [check], among_keys=("global_tokens",))
 
 
+@recipe
 def blocks(layout: Tensor, size: int) -> Mask:
     """Block-sparse attention, as in BigBird. `layout[i, j]` says whether the i-th block of `size` positions
     sees the j-th; a third, leading dimension gives each head its own layout."""
@@ -272,9 +282,10 @@ def blocks(layout: Tensor, size: int) -> Mask:
         i, j = s.position // size, s.k // size
         return layout[i, j] if layout.dim() == 2 else layout[s.h, i, j]
 
-    return Mask(at, [check, _queries_among_keys("blocks")])
+    return Mask(at, [check], among_keys=("blocks",))
 
 
+@recipe
 def neighborhood(grid: tuple[int, int], size: int | tuple[int, int]) -> Mask:
     """Neighbourhood attention on a row-major (height, width) grid: a query sees the `size` x `size` tokens
     around it. At the borders the square slides inwards, so all queries see equally many."""

@@ -1,5 +1,6 @@
 """Which of PyTorch's modes a call runs under. The only module that reads PyTorch's private state."""
 
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -7,8 +8,10 @@ from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
 _Function = TypeVar("_Function")
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 transformed = torch._C._are_functorch_transforms_active  # Inside vmap, grad and the rest of torch.func.
+batched_gradient = torch._C._functorch.is_legacy_batchedtensor  # As `jacobian(vectorize=True)` passes.
 any_autocast = torch._C._is_any_autocast_enabled
 
 
@@ -23,6 +26,17 @@ def forward_mode() -> bool:
 def observed() -> bool:
     """Whether something records or redirects operators, and so must see ours."""
     return bool(torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state())
+
+
+def in_memory(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether the values lie at the tensors' addresses. Those of lazy zeros and negations do not."""
+    try:
+        for x in tensors:
+            if type(x) not in _PLAIN_TYPES or x.is_neg() or not x.untyped_storage().data_ptr():
+                return False
+    except RuntimeError:  # It has no storage to speak of.
+        return False
+    return True
 
 
 def without_values(x: torch.Tensor) -> bool:

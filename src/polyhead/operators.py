@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from polyhead import dispatch, modes
+from polyhead import dispatch, modes, operator_checks
 from polyhead.graph.program import Program
 
 _PROGRAM = "str text, Tensor[] tensors, SymInt[] integers, float[] reals, float scale, float keep_scale"
-_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
 _library = torch.library.Library("polyhead", "DEF")
 _library.define(f"attention(Tensor q, Tensor k, Tensor v, {_PROGRAM}) -> (Tensor, Tensor, Tensor)")
 _library.define(
@@ -39,24 +38,34 @@ def dense_rows(x: Tensor) -> Tensor:
     return x if x.stride()[3] == 1 or x.shape[3] == 1 else x.contiguous()
 
 
-def needless(*tensors: Tensor | None) -> bool:
+def needless(*tensors: Tensor) -> bool:
     """Whether a pass can run with no operator around it, whose dispatch would outlast a small call."""
     if torch.compiler.is_compiling() or modes.transformed() or modes.observed():
         return False
-    return _PLAIN_TYPES.issuperset(map(type, tensors))
+    return modes.in_memory(tensors)
 
 
 def _new_outputs(q: Tensor, k: Tensor, v: Tensor, *program: Any) -> tuple[Tensor, Tensor, Tensor]:
     lse = q.new_empty(q.shape[:3], dtype=torch.float32)
-    stats = lse.new_empty((*lse.shape, 2))
+    stats = lse.new_empty((*lse.shape, dispatch.backend(q).stats_width(v)))
     return new_output(q, v), lse, stats
+
+
+def launch(
+    q: Tensor, k: Tensor, v: Tensor, program: Program, out: Tensor, lse: Tensor | None, stats: Tensor | None
+) -> None:
+    dispatch.backend(q).forward(dense_rows(q), dense_rows(k), dense_rows(v), program, out, lse, stats)
 
 
 def run_forward(q: Tensor, k: Tensor, v: Tensor, *fields: Any) -> tuple[Tensor, Tensor, Tensor]:
     out, lse, stats = _new_outputs(q, k, v)
-    backend, program = dispatch.backend(q), Program(*fields)
-    backend.forward(dense_rows(q), dense_rows(k), dense_rows(v), program, out, lse, stats)
+    launch(q, k, v, Program(*fields), out, lse, stats)
     return out, lse, stats
+
+
+def _checked_forward(q: Tensor, k: Tensor, v: Tensor, *fields: Any) -> tuple[Tensor, Tensor, Tensor]:
+    operator_checks.forward(q, k, v, Program(*fields))
+    return run_forward(q, k, v, *fields)
 
 
 def run_backward(grad_out: Tensor, grad_lse: Tensor | None, *rest: Any) -> list[Tensor]:
@@ -66,6 +75,12 @@ def run_backward(grad_out: Tensor, grad_lse: Tensor | None, *rest: Any) -> list[
     return dispatch.backend(q).backward(
         grad_out, grad_lse, q, k, v, out, stats.contiguous(), Program(*fields), tuple(slots)
     )
+
+
+def _checked_backward(grad_out: Tensor, grad_lse: Tensor | None, *rest: Any) -> list[Tensor]:
+    q, k, v, out, stats, *fields, slots = rest
+    operator_checks.backward(grad_out, grad_lse, q, k, v, out, stats, Program(*fields), slots)
+    return run_backward(grad_out, grad_lse, *rest)
 
 
 def _new_gradients(grad_out: Tensor, grad_lse: Tensor | None, *rest: Any) -> list[Tensor]:
@@ -92,8 +107,8 @@ def _sample_by_sample(operator: Callable[..., Sequence[Tensor]]) -> Callable[...
 
 
 for _name, _operator, _kernel, _fake in (
-    ("attention", attention, run_forward, _new_outputs),
-    ("attention_backward", attention_backward, run_backward, _new_gradients),
+    ("attention", attention, _checked_forward, _new_outputs),
+    ("attention_backward", attention_backward, _checked_backward, _new_gradients),
 ):
     _library.impl(_name, _kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(_operator, _fake, lib=_library)

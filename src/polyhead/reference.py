@@ -38,8 +38,14 @@ def attend(q: Tensor, k: Tensor, v: Tensor, program: Program) -> tuple[Tensor, T
     """The output and the log-sum-exp, differentiable to any order."""
     parts = list(chunks(q, k))
     k, v = _widened(k), _widened(v)
+
+    def with_tensors(rows: slice, q: Tensor, k: Tensor, v: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        return attend_rows(q, k, v, program._replace(tensors=tensors), rows)
+
     if len(parts) > 1 and torch.is_grad_enabled() and not modes.transformed():
-        results = [checkpoint(attend_rows, q, k, v, program, rows, use_reentrant=False) for rows in parts]
+        # As arguments, the program's tensors are checked for changes before they are used again.
+        tensors = (q, k, v, *program.tensors)
+        results = [checkpoint(with_tensors, rows, *tensors, use_reentrant=False) for rows in parts]
     else:
         results = [attend_rows(q, k, v, program, rows) for rows in parts]
     outs, lses = zip(*results, strict=True)

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from polyhead.recipes import Remade, recipe
 from polyhead.site import Shape, Site
 from polyhead.validate import positive
 
@@ -16,7 +17,7 @@ __all__ = ["Score", "alibi", "chain", "relative_bias", "relative_keys", "softcap
 ScoreLike: TypeAlias = "Score | Callable[..., Any]"
 
 
-class Score:
+class Score(Remade):
     """A rule from a score and its site to a new score. It is also a FlexAttention `score_mod`."""
 
     def __init__(
@@ -39,6 +40,7 @@ def as_score(score_mod: ScoreLike) -> Score:
     )
 
 
+@recipe
 def chain(*score_mods: ScoreLike) -> Score:
     """Several score functions, built-in or not, applied from first to last."""
     steps = [as_score(step) for step in score_mods]
@@ -68,6 +70,7 @@ def _floats(name: str, tensor: Any, *axes: str) -> Callable[[Shape], None]:
     return check
 
 
+@recipe
 def alibi(slopes: Tensor | None = None) -> Score:
     """ALiBi (Press et al., 2022): subtracts `slope[h] * |i - j|`.
 
@@ -88,6 +91,7 @@ def alibi(slopes: Tensor | None = None) -> Score:
     return Score(at)
 
 
+@recipe
 def softcap(cap: float) -> Score:
     """Bounds scores smoothly, as Gemma 2 does: `cap * tanh(score / cap)`."""
     if not isinstance(cap, (int, float, numbers.Real)) or not 0 < cap < math.inf:
@@ -95,6 +99,7 @@ def softcap(cap: float) -> Score:
     return Score(lambda score, s: cap * torch.tanh(score * (1 / cap)))
 
 
+@recipe
 def relative_bias(table: Tensor, *, bidirectional: bool = True, max_distance: int = 128) -> Score:
     """T5's relative bias (Raffel et al., 2020): adds `table[bucket(j - i), h]`.
 
@@ -108,7 +113,7 @@ def relative_bias(table: Tensor, *, bidirectional: bool = True, max_distance: in
 
     offset = torch.arange(-max_distance, max_distance + 1, device=table.device)
     distance = offset.abs() if bidirectional else (-offset).clamp(min=0)
-    far = (distance.clamp(min=exact) / exact).log() / math.log(max_distance / exact) * (count - exact)
+    far = (distance.clamp(min=exact).float() / exact).log() / math.log(max_distance / exact) * (count - exact)
     buckets = torch.where(distance < exact, distance, (exact + far.long()).clamp(max=count - 1))
     if bidirectional:
         buckets = buckets + count * (offset > 0)
@@ -121,6 +126,7 @@ def relative_bias(table: Tensor, *, bidirectional: bool = True, max_distance: in
     return Score(at, [check])
 
 
+@recipe
 def relative_keys(
     q: Tensor, embeddings: Tensor, *, left: int | None = None, scale: float | None = None
 ) -> Score:

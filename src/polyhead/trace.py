@@ -54,9 +54,11 @@ def trace(
     score = None if score_mod is None else as_score(score_mod)
     for check in (() if rule is None else rule.checks) + (() if score is None else score.checks):
         check(shape)
+    if rule is not None and rule.among_keys:
+        validate.among_keys(rule.among_keys[0], shape, offset)
     if bias is not None:
         validate.bias(bias, shape, q.device)
-        bias = bias.float() if bias.dtype == torch.float64 and q.dtype != torch.float64 else bias
+        bias = _narrowed(bias) if bias.dtype == torch.float64 and q.dtype != torch.float64 else bias
 
     whole = [x for x in (mask, bias) if isinstance(x, Tensor)]
     if torch.compiler.is_dynamo_compiling():
@@ -81,6 +83,13 @@ def trace(
     tensors = [x if x.device == q.device else x.to(q.device) for x in tensors]
     keep_scale = 1 / (1 - probability) if probability < 1 else 0.0
     return Program(text, tensors, offsets + integers, reals, scale, keep_scale, functions)
+
+
+def _narrowed(bias: Tensor) -> Tensor:
+    """`bias` in float32, without writing out the dimensions along which it was expanded."""
+    if not bias.requires_grad:
+        bias = bias[tuple([slice(1) if stride == 0 else slice(None) for stride in bias.stride()])]
+    return bias.float()
 
 
 def _form(q: Tensor, shape: Shape, whole: list[Tensor]) -> tuple[Any, ...]:

@@ -1,16 +1,17 @@
 """Checks of a call's arguments. Each error names the argument, what came and what was expected."""
 
-import math
 import numbers
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from polyhead import modes
 from polyhead.site import Shape, check_broadcasts
 
 MAX_HEAD_SIZE = 512
 MAX_LENGTH = 2**30
+_LARGEST = torch.finfo(torch.float32).max
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -92,8 +93,8 @@ def sinks(tensor: Tensor, shape: Shape, device: torch.device) -> None:
 def scale(value: Any) -> float:
     if not isinstance(value, (float, int, torch.SymFloat, numbers.Real)):
         raise TypeError(f"scale is a {type(value).__name__}, expected a number; learn a scale in score_mod")
-    if not -math.inf < float(value) < math.inf:
-        raise ValueError(f"scale is {value}, expected a finite number")
+    if not -_LARGEST <= float(value) <= _LARGEST:
+        raise ValueError(f"scale is {value}, expected a finite number that float32 can hold")
     return float(value)
 
 
@@ -113,6 +114,22 @@ def q_offset(value: Any, shape: Shape) -> int | Tensor:
     if tensor.numel() != 1 and tensor.numel() != shape.batch:
         raise ValueError(f"q_offset has {tensor.numel()} entries, expected one or batch = {shape.batch}")
     return tensor
+
+
+def among_keys(name: str, shape: Shape, offset: int | Tensor | None) -> None:
+    """Checks that each query's position is that of a key."""
+    spare = shape.keys - shape.queries
+    if spare < 0:
+        raise ValueError(
+            f"{name} finds queries among the keys, but got {shape.queries} queries and {shape.keys} keys"
+        )
+    if offset is None or not shape.queries or (isinstance(offset, Tensor) and not modes.readable(offset)):
+        return
+    for first in offset.view(-1).tolist() if isinstance(offset, Tensor) else [offset]:
+        if not 0 <= first <= spare:
+            raise ValueError(
+                f"{name} finds queries among the keys, but q_offset is {first}, expected 0 to {spare}"
+            )
 
 
 def integers(name: str, values: Any, dims: tuple[int, ...]) -> Tensor:

@@ -342,3 +342,11 @@ def test_inference_mode(backend):
     with torch.inference_mode():
         q, k, v = inputs(backend)
         assert_formula(ph.attention(q, k, v), q, k, v)
+
+
+@pytest.mark.parametrize("backend_name", ["reference", "cpu"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=name_of)
+@pytest.mark.parametrize("v_dim", [64, 19])
+def test_gradients_when_keys_and_values_share_a_large_part(backend, dtype, v_dim):
+    q, k, v = inputs(backend, dtype, batch=1, heads=2, queries=200, keys=1500, dim=64, v_dim=v_dim)
+    compare(ph.attention, lambda *x: formula(*x)[0], q / 4, k + 3, v + 3)

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from checks import both_passes, inputs, results
+from checks import assert_formula, both_passes, inputs, results
 
 import polyhead as ph
 from polyhead import reference
@@ -55,3 +55,10 @@ def test_long_causal_calls_on_the_cpu(backend):
     # The inputs, the output and a gradient of each make eight tensors, of which four exist already.
     held = 4 * q.nbytes + peak_bytes(lambda: results(causal, (q, k, v), [q]), backend)
     assert held <= 2 * 8 * q.nbytes
+
+
+def test_an_expanded_float64_bias_is_not_written_out():
+    q, k, v = inputs(batch=1, heads=2, queries=1024, keys=1024)
+    bias = torch.randn(1024, dtype=torch.float64).expand(1, 2, 1024, 1024)
+    assert peak_bytes(lambda: ph.attention(q, k, v, bias=bias), q.device) < 2 * q.nbytes
+    assert_formula(ph.attention(q, k, v, bias=bias), q, k, v, bias=bias)

@@ -112,3 +112,13 @@ def test_builtins_follow_q_offset(backend):
         return score - slopes[h] * (i - j).abs()
 
     check(q, k, v, score_mod=scores.alibi(slopes), true_score=true_score, q_offset=[3, -2], gradients=False)
+
+
+def test_relative_bias_ignores_the_default_dtype():
+    table, at = torch.randn(32, 1), (torch.zeros(1), 0, 0, torch.tensor(150), torch.arange(300))
+    expected = scores.relative_bias(table)(*at)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert torch.equal(scores.relative_bias(table)(*at), expected)
+    finally:
+        torch.set_default_dtype(torch.float32)

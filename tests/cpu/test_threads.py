@@ -1,6 +1,8 @@
 """Kernels on PyTorch's threads, on Python's and in forked workers."""
 
 import ctypes
+import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -138,3 +140,32 @@ def test_a_table_far_larger_than_a_job_gets_its_gradient():
     q, k, v = inputs(batch=3, heads=5, queries=41, keys=43)
     table = randn(3, 5, 48, 43, like=q)
     check(q, k, v, q_offset=7, score_mod=lambda score, b, h, i, j, t: score + t[b, h, i, j], captured=[table])
+
+
+FIRST_CALL_IN_A_CHILD = """
+import os, signal, torch, polyhead as ph
+
+torch.set_num_threads(2)
+q = torch.randn(1, 2, 300, 16)
+torch.ones(2**22).sum()  # Starts OpenMP's threads.
+if not (child := os.fork()):
+    signal.alarm(60)
+    os._exit(int(ph.attention(q, q, q).shape != q.shape))
+print(os.waitpid(child, 0)[1])
+"""
+
+
+def test_a_first_call_in_a_forked_process(start_python):
+    assert start_python(FIRST_CALL_IN_A_CHILD).finish() == "0"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="lists threads through /proc")
+def test_a_call_with_little_work_leaves_pytorchs_threads_alive(set_threads):
+    set_threads(6)
+    q, k, v = inputs(batch=1, heads=2, queries=128, keys=128)
+    assert "on 3 of 6 threads" in ph.explain(q, k, v).reason
+    torch.ones(2**22).sum()
+    before = set(os.listdir("/proc/self/task"))
+    ph.attention(q, k, v)
+    torch.ones(2**22).sum()
+    assert set(os.listdir("/proc/self/task")) <= before

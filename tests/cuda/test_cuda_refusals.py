@@ -15,7 +15,7 @@ CPU = torch.device("cpu")
 
 def test_a_missing_triton_is_named_with_its_install_command(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert refusal(CPU) == "the CUDA kernels need triton: pip install 'polyhead[cuda]'"
+    assert refusal(CPU) == "the CUDA kernels need triton: pip install 'triton>=3.6'"
 
 
 @pytest.mark.parametrize(("version", "enough"), [("3.5.1", False), ("3.6.0", True), ("3.10.0+git", True)])

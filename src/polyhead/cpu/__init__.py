@@ -3,17 +3,21 @@
 import torch
 from torch import Tensor
 
-from polyhead.cpu import isa, schedule
+from polyhead.cpu import arguments, isa, schedule
 from polyhead.cpu.arguments import BLOCK, TILE_ROWS
 from polyhead.cpu.launch import backward, forward
 from polyhead.cpu.schedule import Sizes
 from polyhead.graph.program import Program
 
-__all__ = ["backward", "describe", "forward", "refusal"]
+__all__ = ["backward", "describe", "forward", "refusal", "stats_width"]
 
 
 def refusal(device: torch.device) -> str | None:
     return None if isa.chosen() else isa.LACKING
+
+
+def stats_width(v: Tensor) -> int:
+    return arguments.stats_width(v.dtype.itemsize, v.shape[3])
 
 
 def describe(q: Tensor, k: Tensor, v: Tensor, program: Program) -> tuple[str, str, tuple[int, int]]:

@@ -14,8 +14,15 @@ ROUTINES = ("seek", "mask", "keep", "score", "gradient")
 DIVISION_BY_ZERO = -1  # A kernel's status. A positive one is 1 + the slot of a tensor indexed out of range.
 
 
+def stats_width(itemsize: int, v_dim: int) -> int:
+    """Floats kept of a row for the backward pass: its peak, the inverse of its sum and, in a 16-bit dtype,
+    what rounding took from its output. Without that, what all keys have in common would leak into grad_q."""
+    return 2 if itemsize == 4 else 2 + -(-v_dim // 2)
+
+
 class Jobs(NamedTuple):
-    threads: int
+    team: int  # All of PyTorch's threads start, as OpenMP would end any that a smaller team left out.
+    threads: int  # Those that work.
     jobs: int
     counters: int  # Words at the start of the workspace that are zeroed for the jobs to signal with.
     verdicts: int  # Zeroed words after those, in which heads tell each other of empty and full tiles.
@@ -45,7 +52,7 @@ class Layout:
     floats = ("scale", "keep_scale")
 
     def __init__(self, strided: str, addresses: str, own: tuple[str, ...]) -> None:
-        parts = ("", "_batch", "_head", "_row", "_element")
+        parts = ("", "_batch", "_head", "_row", "_element")  # The last stride is one, and comes along.
         words = [name + part for name in strided.split() for part in parts] + addresses.split()
         self.names = [*self.floats, *words, *ROUTINES, *Jobs._fields, *own]
         self.pack = struct.Struct(f"2d{len(words)}q").pack

@@ -149,7 +149,10 @@ class _Rows:
         worker, form, most = job.worker, job.form, job.most_rows
         self.q, self.grad_out = (Matrix(worker, most, form.words(size)) for size in (dim, v_dim))
         self.q_along, self.grad_out_along = (Along(worker, form, most, size) for size in (dim, v_dim))
-        self._addresses = {name: worker.scratch(I64, most + CHUNK) for name in ("q", "grad_out", "out")}
+        self._parts = ("out", "remainder") if form.itemsize == 2 else ("out",)  # Their sum is the output.
+        self._addresses = {
+            name: worker.scratch(I64, most + CHUNK) for name in ("q", "grad_out", *self._parts)
+        }
         self._pair = [Across(worker, form, CHUNK, v_dim) for _ in range(2)]
         self.grad_q = Matrix(worker, most, dim)
         self._shifts, self._inverses, self._means = (worker.scratch(F32, most) for _ in range(3))
@@ -159,12 +162,13 @@ class _Rows:
         return self._addresses[name][row].pointer(self.job.form.stored)
 
     def stage(self) -> None:
-        job, code, form, worker = self.job, self.code, self.job.form, self.job.worker
+        job, code, form = self.job, self.code, self.job.form
         with code.loop(0, job.rows) as row:
-            stats = worker.stats.pointer(F32) + job.row_number(row) * 2
+            stats = job.stats(row, self.v_dim)
             self._shifts[row], self._inverses[row] = stats[0], stats[1]
             for name, table in self._addresses.items():
-                table[row] = code.select(stats[1] == 0.0, job.zeros.address, job.row(name, row).address)
+                source = stats + 2 if name == "remainder" else job.row(name, row)
+                table[row] = code.select(stats[1] == 0.0, job.zeros.address, source.address)
             self.q.stage(form, row, self._source("q", row), self.dim)
             self.grad_out.stage(form, row, self._source("grad_out", row), self.v_dim)
             self.grad_q.clear(row)
@@ -180,15 +184,14 @@ class _Rows:
         job, code, worker, (grad_out, out) = self.job, self.code, self.job.worker, self._pair
         with code.loop(0, job.rows, CHUNK) as first:
             grad_out.stage(code.value(0), lambda row: self._source("grad_out", first + row))
-            out.stage(code.value(0), lambda row: self._source("out", first + row))
-            with code.loop(0, out.columns) as column:
-                mean = code.variable(code.floats(0.0))
-                with code.loop(0, out.depth, DEPTH) as start:
-                    part = code.variable(code.floats(0.0))
+            self._means[first] = code.value(0.0, F32, CHUNK)
+            for name in self._parts:
+                out.stage(code.value(0), lambda row, name=name: self._source(name, first + row))  # type: ignore[misc]
+                with code.loop(0, out.columns) as column, code.loop(0, out.depth, DEPTH) as start:
+                    part, at = code.variable(code.floats(0.0)), first + column * code.lanes
                     with code.loop(start, code.min(start + DEPTH, out.depth)) as t:
                         part.set(job.form.dot(out(t, column, 1)[0], grad_out(t, column, 1)[0], part.get()))
-                    mean.set(mean.get() + part.get())
-                self._means[first + column * code.lanes] = mean.get()
+                    self._means[at] = self._means.load(at, code.lanes) + part.get()
         with (
             code.when(worker.grad_lse != 0),
             code.loop(0, job.rows) as row,

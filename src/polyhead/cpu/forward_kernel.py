@@ -5,7 +5,7 @@ import operator
 from typing import Any
 
 from polyhead.cpu import kernel, lanes, maths
-from polyhead.cpu.arguments import BLOCK, FORWARD, PITCH
+from polyhead.cpu.arguments import BLOCK, FORWARD, PITCH, stats_width
 from polyhead.cpu.code import Code
 from polyhead.cpu.kernel import Worker
 from polyhead.cpu.layouts import Decode, Prefill
@@ -174,13 +174,20 @@ class _RunningSoftmax:
             with code.loop(first, code.min(first + width, job.rows)) as row:
                 inverse = inverses[row - first]
                 factor, blind = inverse * worker.keep_scale, (inverse == 0.0).splat(width)
-                job.form.store_floats(
-                    job.row("out", row),
-                    self.v_dim,
-                    lambda d: code.select(blind, 0.0, self.sums.get(row, d // width) * factor),
-                )
+
+                def exact(d: int) -> Value:
+                    return code.select(blind, 0.0, self.sums.get(row, d // width) * factor)
+
+                def remainder(d: int) -> Value:
+                    x = exact(d)
+                    return x - lanes.widen(lanes.narrow(x, job.form.stored))
+
+                job.form.store_floats(job.row("out", row), self.v_dim, exact)
                 with code.when(worker.lse != 0):
                     worker.lse.pointer(F32)[job.row_number(row)] = logs[row - first]
                 with code.when(worker.stats != 0):
-                    stats = worker.stats.pointer(F32) + job.row_number(row) * 2
+                    stats = job.stats(row, self.v_dim)
                     stats[0], stats[1] = self._shift(self.peaks[row]), inverse
+                    if job.form.itemsize == 2:
+                        stats[stats_width(2, self.v_dim) - 1] = 0.0  # An odd size leaves half of it.
+                        job.form.store_floats((stats + 2).view(job.form.stored), self.v_dim, remainder)

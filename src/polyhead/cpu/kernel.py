@@ -103,12 +103,14 @@ def define(code: Code, layout: Layout, body: Callable[[Worker], None]) -> None:
     with code.function("scratch_bytes", 0, I64):
         with code.function("worker", 1) as (address,), _denormals_flushed(code):
             worker = Worker(code, layout, address.pointer(I64))
-            body(worker)
+            with code.when(worker.thread < worker.threads):
+                body(worker)
         code.give(worker.scratch_bytes)
 
     with code.function("run", 4, I64) as (parallel, workspace, arguments, values):
-        threads, counters, verdicts = (
-            arguments.pointer(I64)[layout.names.index(name)] for name in ("threads", "counters", "verdicts")
+        team, threads, counters, verdicts = (
+            arguments.pointer(I64)[layout.names.index(name)]
+            for name in ("team", "threads", "counters", "verdicts")
         )
         context = code.array(I64, 16)
         context[0] = code.value(0, I64, 16)
@@ -120,7 +122,7 @@ def define(code: Code, layout: Layout, body: Callable[[Worker], None]) -> None:
             code.call("worker", VOID, context.address)
 
         def in_team() -> None:
-            code.call(parallel, VOID, code.address_of("worker"), context.address, threads.to(I32), I32(0))
+            code.call(parallel, VOID, code.address_of("worker"), context.address, team.to(I32), I32(0))
 
         code.choose(threads > 1, in_team, alone)
         code.give(context[_STATUS])

@@ -52,9 +52,6 @@ class Format:
             found += words
         return found[: self.registers(size)]
 
-    def load_floats(self, row: Pointer, at: Any, count: int) -> Value:
-        return lanes.widen(row.load(at, self.code.lanes, count))
-
     def store_floats(self, row: Pointer, size: int, get: Callable[[int], Value]) -> None:
         """Writes a row of `size` elements, the register from element d on being `get(d)`."""
         for d in range(0, size, self.code.lanes):

@@ -53,8 +53,9 @@ class Sizes(NamedTuple):
         cuts = max(_ceil(self.rows, JOB_ROWS[layout]), _ceil(jobs, self.units))
         return _ceil(self.rows, cuts * TILE_ROWS[layout]) * TILE_ROWS[layout]
 
-    def jobs(self, threads: int, count: int, counters: int, job_rows: int) -> Jobs:
+    def jobs(self, team: int, threads: int, count: int, counters: int, job_rows: int) -> Jobs:
         return Jobs(
+            team,
             min(threads, count),
             count,
             counters,
@@ -71,24 +72,23 @@ def _ceil(x: int, y: int) -> int:
     return -(-x // y)
 
 
-def forward(sizes: Sizes, layout: str, threads: int) -> tuple[Jobs, ForwardJobs]:
-    threads, units, keys = sizes.threads_worth_using(threads), sizes.units, sizes.keys
+def forward(sizes: Sizes, layout: str, team: int) -> tuple[Jobs, ForwardJobs]:
+    threads, units, keys = sizes.threads_worth_using(team), sizes.units, sizes.keys
     if sizes.rows <= _SPLIT_ROWS and keys >= 2 * _SPLIT_KEYS and units < _SPLIT_JOBS:
         split_keys = max(_SPLIT_KEYS, _ceil(keys * units, _SPLIT_JOBS * BLOCK) * BLOCK)
         splits = _ceil(keys, split_keys)
         at_once = _ceil(units * splits, 4 * threads)  # Neighbouring splits make one long stream.
-        return sizes.jobs(threads, units * splits, units, sizes.rows), ForwardJobs(
-            splits, split_keys, at_once
-        )
+        jobs = sizes.jobs(team, threads, units * splits, units, sizes.rows)
+        return jobs, ForwardJobs(splits, split_keys, at_once)
     job_rows = sizes.job_rows(layout, _JOBS_PER_THREAD * (threads - 1))
-    return sizes.jobs(threads, units * _ceil(sizes.rows, job_rows), 0, job_rows), ForwardJobs(1, keys, 1)
+    return sizes.jobs(team, threads, units * _ceil(sizes.rows, job_rows), 0, job_rows), ForwardJobs(
+        1, keys, 1
+    )
 
 
-def backward(
-    sizes: Sizes, threads: int, shared_along: set[str], table_size: int
-) -> tuple[Jobs, BackwardJobs]:
+def backward(sizes: Sizes, team: int, shared_along: set[str], table_size: int) -> tuple[Jobs, BackwardJobs]:
     """`shared_along` holds the axes, "b" and "h", along which several jobs add to one bias' gradient."""
-    job_rows = sizes.job_rows("backward", _BACKWARD_JOBS)
+    threads, job_rows = sizes.threads_worth_using(team), sizes.job_rows("backward", _BACKWARD_JOBS)
     if "h" in shared_along and sizes.group <= job_rows < sizes.rows:
         job_rows -= job_rows % sizes.group  # Then one job of a K/V head has all the rows of a query.
     if table_size > _TABLE_PER_SCORE * job_rows * sizes.keys + _SMALL_TABLE:
@@ -99,7 +99,7 @@ def backward(
         follows = 1 if job_rows % sizes.group else per_head
     elif "b" in shared_along:
         follows = per_head * sizes.kv_heads
-    jobs = sizes.jobs(sizes.threads_worth_using(threads), count, count, job_rows)
+    jobs = sizes.jobs(team, threads, count, count, job_rows)
     # Neighbouring jobs of a head wait for each other, so heads are dealt out side by side. That is also the
     # order of the sums into tables.
     abreast = 1 if 0 < follows <= per_head else _TABLE_HEADS if table_size else jobs.threads

@@ -6,6 +6,8 @@ import threading
 
 import torch
 
+from polyhead.dispatch import FIRST_PID
+
 _Work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
@@ -38,5 +40,7 @@ class _Team:
 
 
 team = _Team()
+if os.getpid() != FIRST_PID:
+    team.leave_openmp()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=team.leave_openmp)

@@ -12,7 +12,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from polyhead.cpu.arguments import BLOCK, CHUNK, JOB_ROWS, PITCH, TILE_ROWS
+from polyhead.cpu.arguments import BLOCK, CHUNK, JOB_ROWS, PITCH, TILE_ROWS, stats_width
 from polyhead.cpu.kernel import Worker
 from polyhead.cpu.operands import Format, Matrix, Source
 from polyhead.cpu.routines import EMPTY, FULL, PARTIAL, WORDS
@@ -84,6 +84,9 @@ class Job:
         return (self.b * worker.kv_heads * worker.group + self.heads[row]) * worker.queries + self.queries[
             row
         ]
+
+    def stats(self, row: Value, v_dim: int) -> Pointer:
+        return self.worker.stats.pointer(F32) + self.row_number(row) * stats_width(self.form.itemsize, v_dim)
 
     def verdict(self, first: Value, key: Value) -> Pointer:
         """What the first head to visit a tile found it to be, if heads share that. It starts as PARTIAL."""

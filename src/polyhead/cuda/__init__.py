@@ -9,7 +9,7 @@ from torch import Tensor
 from polyhead.cuda import faults, handover, hardware, plain, tiles
 from polyhead.graph.program import Program
 
-_INSTALL = "pip install 'polyhead[cuda]'"
+_INSTALL = "pip install 'triton>=3.6'"
 
 
 @functools.cache
@@ -25,6 +25,10 @@ def refusal(device: torch.device) -> str | None:
     if (capability := hardware.card(device).capability) < 80:
         return f"the CUDA kernels need Ampere (sm_80) or newer, found sm_{capability}"
     return None
+
+
+def stats_width(v: Tensor) -> int:
+    return 2
 
 
 def describe(q: Tensor, k: Tensor, v: Tensor, program: Program) -> tuple[str, str, tuple[int, int]]:
