@@ -163,3 +163,10 @@ def test_the_reference_in_chunks_notices_a_change_before_the_backward_pass(monke
     bias.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore::polyhead.FallbackWarning")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_table_entry_sums_many_gradients(dtype):
+    q, k, v = inputs(dtype=dtype, queries=300, keys=400)
+    check(q, k, v, score_mod=lambda s, b, h, i, j, t: s.asinh() * t[h], captured=[randn(3, like=q)])

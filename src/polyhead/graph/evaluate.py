@@ -86,10 +86,15 @@ def _load(tensor: Tensor, indices: Sequence[Tensor], live: Tensor | None, dtype:
         outside = (index < -size) | (index >= size)
         _refuse(outside, live, lambda: index_error(tensor))
         safe.append(torch.atleast_1d(index.masked_fill(outside, 0)))
-    if tensor.requires_grad:  # Its gradient is summed one term at a time, so in the widest type that fits.
-        small = tensor.numel() <= _SMALL_TABLE and tensor.device.type in ("cpu", "cuda")
-        tensor = tensor.to(torch.float64 if small else dtype)
-    return tensor[tuple(safe)].to(dtype)
+    return _for_summing(tensor)[tuple(safe)].to(dtype)
+
+
+def _for_summing(table: Tensor) -> Tensor:
+    """A table's gradient is summed one term at a time, so it is indexed in the widest type that fits."""
+    if not table.requires_grad:
+        return table
+    small = table.numel() <= _SMALL_TABLE and table.device.type in ("cpu", "cuda")
+    return table.to(torch.promote_types(table.dtype, torch.float64 if small else torch.float32))
 
 
 class _ScalarIndexing(TorchFunctionMode):
@@ -98,7 +103,7 @@ class _ScalarIndexing(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not Tensor.__getitem__:
             return func(*args, **(kwargs or {}))
-        tensor, key = args
+        tensor, key = _for_summing(args[0]), args[1]
         key = key if isinstance(key, tuple) else (key,)
         used = [index is not None and index is not Ellipsis for index in key]
         dim, rest = 0, []
@@ -110,7 +115,7 @@ class _ScalarIndexing(TorchFunctionMode):
             else:
                 dim += used[at]
                 rest.append(index)
-        return tensor[tuple(rest)]
+        return tensor[tuple(rest)].to(args[0].dtype)
 
 
 def _call_on_scalars(
