@@ -13,6 +13,7 @@ from polyhead.cpu.tiles import Block, Job, Tile
 from polyhead.cpu.values import Pointer, Value
 
 DEPTH = 128  # Longer dot products are summed in parts, which rounds less and keeps a panel in the cache.
+_RUN = 8  # Registers of a key that decoding reads in a row.
 
 
 def across_keys(tile: Tile, rows: Matrix, keys: Across, out: Matrix) -> None:
@@ -97,9 +98,10 @@ class Decode:
     def __init__(self, job: Job, dim: int, v_dim: int) -> None:
         self._code, self._form, self._dim, self._v_dim = job.code, job.form, dim, v_dim
         self._columns = job.form.registers(v_dim)
+        self._ahead = {"k": read_ahead.just_ahead(job, "k", dim), "v": read_ahead.just_ahead(job, "v", v_dim)}
 
     def enter(self, block: Block) -> None:
-        self._ahead = read_ahead.just_ahead(block, self._dim, self._v_dim, 2 * block.job.rows * self._columns)
+        """Nothing is staged, and each load fetches ahead for itself."""
 
     def score(self, tile: Tile, queries: Matrix, scores: Matrix) -> None:
         """Dot products with the head dimension in the lanes, a register's worth of them summed at once."""
@@ -112,15 +114,16 @@ class Decode:
             with code.loop(chunk, chunk + CHUNK, wide) as key:
                 sums = [code.variable(code.floats(0.0)) for _ in range(code.lanes)]
 
-                def add(d: Any, count: int) -> None:
-                    rows = [queries.get(row + r, d // step) for r in range(tall)]
+                def add_run(first: Any, count: int) -> None:
                     for c in range(wide):
-                        x = form.load_words(source(key + c), d, count)
-                        for total, query in zip(sums[c::wide], rows, strict=True):
-                            total.set(form.dot(x, query, total.get()))
+                        run = source(key + c) + first
+                        self._ahead["k"](run, count)
+                        for d in range(0, count, step):
+                            x = form.load_words(run, d, count - d)
+                            for r, total in enumerate(sums[c::wide]):
+                                total.set(form.dot(x, queries.get(row + r, (first + d) // step), total.get()))
 
-                self._ahead.advance(code.lanes * self._columns)
-                code.in_steps(0, self._dim, [step], add)
+                code.in_steps(0, self._dim, [_RUN * step], add_run)
                 found = lanes.fold_each([total.get() for total in sums], operator.add)
                 for r in range(tall):
                     scores.row(row + r)[key] = found.shuffle(range(r * wide, (r + 1) * wide))
@@ -137,12 +140,10 @@ class Decode:
         def values(t: Value, column: Any, count: int) -> list[Value]:
             # The second span is at most one step, so columns that end in a part of a register are known.
             size = self._v_dim - column * code.lanes if isinstance(column, int) else count * code.lanes
-            return form.load_along(
-                lambda key: source(key) + column * code.lanes, t, min(size, count * code.lanes)
-            )
-
-        def pace(tall: int, wide: int) -> None:
-            self._ahead.advance(tall * wide * form.per_word)
+            size = min(size, count * code.lanes)
+            for r in range(form.per_word):
+                self._ahead["v"](source(t * form.per_word + r) + column * code.lanes, size)
+            return form.load_along(lambda key: source(key) + column * code.lanes, t, size)
 
         whole = self._v_dim // code.lanes // code.isa.tile[1] * code.isa.tile[1]
         stop = tile.keys[1] // form.per_word
@@ -150,14 +151,5 @@ class Decode:
             for span in ((0, whole), (whole, self._columns)):
                 depth = (t, code.min(t + CHUNK, stop))
                 gemm(
-                    code,
-                    form.dot,
-                    (0, tile.rows),
-                    span,
-                    depth,
-                    weights.word,
-                    values,
-                    sums.add,
-                    (4, 3, 2, 1),
-                    pace,
+                    code, form.dot, (0, tile.rows), span, depth, weights.word, values, sums.add, (4, 3, 2, 1)
                 )

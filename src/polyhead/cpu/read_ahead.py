@@ -6,10 +6,10 @@ from typing import Any
 from polyhead.cpu.arguments import BLOCK, LINE
 from polyhead.cpu.code import Code
 from polyhead.cpu.operands import Panel
-from polyhead.cpu.tiles import Block, Rows
+from polyhead.cpu.tiles import Block, Job, Rows
 from polyhead.cpu.values import Pointer, Value
 
-_LEAD_BYTES = 6144  # How far decoding reads ahead: enough to cover the latency of memory.
+_LEAD_BYTES = 8192  # How far decoding reads ahead: enough to cover the latency of memory.
 
 
 class Pacer:
@@ -35,15 +35,10 @@ def _prefetch(rows: list[tuple[Pointer, int]], level: int) -> None:
                 row.prefetch(at, level)
 
 
-def just_ahead(block: Block, dim: int, v_dim: int, work: Any) -> Pacer:
-    """For a block whose rows are used where they lie, in `work` units a key."""
-    lead = _LEAD_BYTES // (max(dim, v_dim) * block.job.form.itemsize)
-    # Keys are used in the first half of a block's time and values in the second, so keys lead by more.
-    k, v = block.row("k", BLOCK // 2 + lead), block.row("v", lead)
-    k_row, v_row = block.job.worker.k_row, block.job.worker.v_row
-    return Pacer(
-        block.code, work, lambda i: _prefetch([(k + i * k_row, dim), (v + i * v_row, v_dim)], level=1)
-    )
+def just_ahead(job: Job, name: str, size: int) -> Callable[[Pointer, int], None]:
+    """For k or v used where it lies. Given some elements of a row, fetches those of a later row."""
+    lead = getattr(job.worker, f"{name}_row") * (_LEAD_BYTES // (size * job.form.itemsize))
+    return lambda at, count: _prefetch([(at + lead, count)], level=1)
 
 
 def next_block(block: Block, sizes: tuple[int, int], panel: Panel, job_of: Callable[[Value], Value]) -> Pacer:
