@@ -103,7 +103,8 @@ class _ScalarIndexing(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not Tensor.__getitem__:
             return func(*args, **(kwargs or {}))
-        tensor, key = _for_summing(args[0]), args[1]
+        tensor: Any = _for_summing(args[0])
+        key = args[1]
         key = key if isinstance(key, tuple) else (key,)
         used = [index is not None and index is not Ellipsis for index in key]
         dim, rest = 0, []
