@@ -1,5 +1,6 @@
 """The one matrix product, blocked for the registers."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -47,4 +48,7 @@ def gemm(
     def panel(column: Any, wide: int) -> None:
         code.in_steps(*rows, (height, *row_steps), lambda row, tall: block(row, tall, column, wide))
 
+    if isinstance(columns[1], int) and columns[1] > columns[0]:
+        count = columns[1] - columns[0]  # Even panels: one of a single column would wait for its own sums.
+        width = math.ceil(count / math.ceil(count / width))
     code.in_steps(*columns, range(width, 0, -1), panel)
