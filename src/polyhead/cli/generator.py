@@ -1,5 +1,7 @@
 """A transformers model that generates with a chosen attention and times itself."""
 
+import ctypes
+import platform
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,6 +21,7 @@ from transformers import (
 from polyhead import hf
 
 _WARM_UP_TOKENS = 64  # Enough for the prefill kernel to be chosen.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Timing(NamedTuple):
@@ -62,6 +65,14 @@ class _Stopwatch(TextStreamer):
             self.show(text)
 
 
+def _keep_freed_memory() -> None:
+    """glibc hands a layer's temporaries back to the system, and the next layer faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TRIM_THRESHOLD, 2**30)
+        mallopt(_M_MMAP_THRESHOLD, 2**25)  # The most that it takes.
+
+
 def _kind_of(name: str) -> Any:
     """The Auto class that loads this model for generating text."""
     try:
@@ -81,6 +92,7 @@ class Generator:
         kind = _kind_of(name)
         self.tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         self.model: Any = kind.from_pretrained(name, dtype=dtype, trust_remote_code=False)
+        _keep_freed_memory()
         self.dtype = str(self.model.dtype).removeprefix("torch.")
         self.cache = cache
         self.stock: str = self.model.config._attn_implementation
