@@ -163,7 +163,7 @@ def test_a_first_call_in_a_forked_process(start_python):
 def test_a_call_with_little_work_leaves_pytorchs_threads_alive(set_threads):
     set_threads(6)
     q, k, v = inputs(batch=1, heads=2, queries=128, keys=128)
-    assert "on 3 of 6 threads" in ph.explain(q, k, v).reason
+    assert "on 2 of 6 threads" in ph.explain(q, k, v).reason
     torch.ones(2**22).sum()
     before = set(os.listdir("/proc/self/task"))
     ph.attention(q, k, v)

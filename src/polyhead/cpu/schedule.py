@@ -8,7 +8,7 @@ from typing import NamedTuple
 from polyhead.cpu.arguments import BLOCK, JOB_ROWS, TILE_ROWS, BackwardJobs, ForwardJobs, Jobs
 from polyhead.graph.nodes import Graph
 
-_WORK_PER_THREAD = 2**19  # Multiply-adds below which another thread costs more than it saves.
+_WORK_PER_THREAD = 2**20  # Multiply-adds below which another thread costs more than it saves.
 _JOBS_PER_THREAD = 6  # Enough that threads finish together.
 _SPLIT_ROWS, _SPLIT_KEYS, _SPLIT_JOBS = 128, 512, 64  # So few rows split their keys, at most so finely.
 _BACKWARD_JOBS, _TABLE_HEADS = 16, 4
