@@ -1,14 +1,13 @@
 """How time grows with length under a fixed window, tracing and planning included."""
 
 import functools
-import statistics
 from typing import Annotated, Any
 
 import typer
-from harness import DTYPES, Targets, normal
+from harness import DTYPES, Targets, medians, normal
 
 import polyhead as ph
-from polyhead.bench import timing, variants
+from polyhead.bench import variants
 from polyhead.bench.case import parse
 
 _HEADS, _DIM = 8, 64
@@ -31,13 +30,8 @@ def main(
             for length in (tokens, 10 * tokens):
                 mask: Any = rules(parse(f"1,{_HEADS},{length},{_DIM},window={window}")).mask
                 inputs = [normal(_HEADS, length, _DIM, dtype) for _ in range(3)]
-                call = functools.partial(ph.attention, *inputs, mask=mask)
-                call()
-                entrants[str(length), form] = [call]
-            times, failures = timing.race(entrants, _SECONDS)
-            for error in failures.values():
-                raise error
-            short, long = (statistics.median(rounds) for rounds in times.values())
+                entrants[str(length)] = functools.partial(ph.attention, *inputs, mask=mask)
+            short, long = medians(entrants, _SECONDS).values()
             targets.check(
                 f"{dtype} {form}, {long * 1e3:.1f} over {short * 1e3:.1f} ms", long / short, 12, "x"
             )

@@ -47,7 +47,7 @@ def backend_name():
     return "cpu"
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("cache", ["paged", "int8", "dynamic", "static"])
 def test_chat_model_answers_on_our_kernel(backend, cache):
     result = run(SMOL, "What is the capital of France?", "--max-new-tokens", 12, "--cache", cache)
     assert result.exit_code == 0, result.output

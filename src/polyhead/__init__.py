@@ -4,14 +4,18 @@ import importlib
 from types import ModuleType
 
 from polyhead import masks, scores
+from polyhead.cache.kv_cache import KVCache
+from polyhead.cache.pool import CacheFullError
 from polyhead.explanation import Explanation, explain
 from polyhead.functional import attention, attention_with_lse
 from polyhead.sdpa import scaled_dot_product_attention
 from polyhead.site import FallbackWarning
 
 __all__ = [
+    "CacheFullError",
     "Explanation",
     "FallbackWarning",
+    "KVCache",
     "attention",
     "attention_with_lse",
     "explain",
@@ -22,6 +26,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "hf":  # It imports transformers, so it loads on first use.
-        return importlib.import_module("polyhead.hf")
+    if name in ("hf", "nn"):  # They load on first use; hf imports transformers.
+        return importlib.import_module(f"polyhead.{name}")
     raise AttributeError(f"module 'polyhead' has no attribute {name!r}")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from polyhead import modes
+from polyhead.cache.stored import Keys
 from polyhead.graph.program import Program
 
 
@@ -27,8 +28,8 @@ class Backend(Protocol):
     def forward(
         self,
         q: Tensor,
-        k: Tensor,
-        v: Tensor,
+        k: Keys,
+        v: Keys,
         program: Program,
         out: Tensor,
         lse: Tensor | None,

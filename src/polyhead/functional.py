@@ -11,9 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from polyhead import autograd, dispatch, modes, reference, validate
+from polyhead.cache.places import place
+from polyhead.cache.stored import Keys, Stored
 from polyhead.graph.program import Program
 from polyhead.masks import MaskLike
-from polyhead.operators import launch, needless, new_output
+from polyhead.operators import dense_rows, needless, new_output
 from polyhead.scores import ScoreLike
 from polyhead.site import FallbackWarning
 from polyhead.trace import trace
@@ -23,8 +25,8 @@ _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 def attention(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    k: Keys,
+    v: Keys,
     *,
     mask: "MaskLike | None" = None,
     bias: Tensor | None = None,
@@ -39,7 +41,7 @@ def attention(
     Args:
         q: (batch, heads, queries, dim).
         k: (batch, kv_heads, keys, dim). `kv_heads` divides `heads`: MHA, GQA and MQA are one call.
-        v: (batch, kv_heads, keys, v_dim).
+        v: (batch, kv_heads, keys, v_dim). k and v may also be the pair that a `KVCache` gives.
         mask: A mask from `polyhead.masks`, a boolean tensor that broadcasts to (batch, heads, queries,
             keys) or a function `(b, h, q_idx, kv_idx) -> bool`. True means "may attend".
         bias: A float tensor that broadcasts likewise.
@@ -61,8 +63,8 @@ def attention(
 
 def attention_with_lse(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    k: Keys,
+    v: Keys,
     *,
     mask: "MaskLike | None" = None,
     bias: Tensor | None = None,
@@ -83,8 +85,8 @@ def attention_with_lse(
 
 def prepare(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    k: Keys,
+    v: Keys,
     mask: "MaskLike | None" = None,
     bias: Tensor | None = None,
     score_mod: "ScoreLike | None" = None,
@@ -92,36 +94,58 @@ def prepare(
     dropout: float = 0.0,
     sinks: Tensor | None = None,
     q_offset: int | Tensor | Sequence[int] | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Program]:
+) -> tuple[Tensor, Any, Any, Program]:
     """The checked inputs and the traced program of a call."""
     if modes.any_autocast():
-        q, k, v = _autocast(q), _autocast(k), _autocast(v)
+        q, k, v = modes.autocast(q), modes.autocast(k), modes.autocast(v)
+    if isinstance(k, Stored) or isinstance(v, Stored):
+        return _prepare_stored(q, k, v, sinks, mask, bias, score_mod, scale, dropout, q_offset)
     q, k, v, shape = validate.inputs(q, k, v)
     if sinks is not None:
         validate.sinks(sinks, shape, q.device)
     return q, k, v, trace(q, shape, mask, bias, score_mod, scale, dropout, q_offset)
 
 
-def _autocast(x: Tensor) -> Tensor:
-    if isinstance(x, Tensor) and x.dtype in (torch.float32, torch.bfloat16, torch.float16):
-        device = x.device.type
-        return x.to(torch.get_autocast_dtype(device)) if modes.autocasting(device) else x
-    return x
+@modes.uncompiled
+def _prepare_stored(
+    q: Tensor, k: Any, v: Any, sinks: Tensor | None, *options: Any
+) -> tuple[Tensor, Any, Any, Program]:
+    shape = validate.stored(q, k, v)
+    if sinks is not None:
+        validate.sinks(sinks, shape, q.device)
+    program = trace(q, shape, *options, place(k.contents, shape))  # type: ignore[call-arg]
+    return (q, k, v, program) if k.given is None else (q, k.given, v.given, program)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, program: Program, with_lse: bool = True) -> tuple[Tensor, Any]:
+def _just_a_kernel(*tensors: Tensor) -> bool:
+    return needless(*tensors) and not (torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, tensors)))
+
+
+@modes.uncompiled
+def _attend_stored(q: Tensor, k: Any, v: Any, program: Program, with_lse: bool) -> tuple[Tensor, Any]:
+    if dispatch.refusal(q, v, program) is None and _just_a_kernel(q, *program.tensors):
+        return _launch(dense_rows(q), k, v, program, with_lse)
+    return _attend(q, k.dense(), v.dense(), program)
+
+
+def _launch(q: Tensor, k: Keys, v: Keys, program: Program, with_lse: bool) -> tuple[Tensor, Any]:
+    out, lse = new_output(q, v), q.new_empty(q.shape[:3], dtype=torch.float32) if with_lse else None
+    dispatch.backend(q).forward(q, k, v, program, out, lse, None)
+    return out, lse
+
+
+def _attend(q: Tensor, k: Any, v: Any, program: Program, with_lse: bool = True) -> tuple[Tensor, Any]:
+    if isinstance(k, Stored):
+        return _attend_stored(q, k, v, program, with_lse)
     refusal = dispatch.refusal(q, v, program)
     if refusal is not None:
         if refusal.surprising and not torch.compiler.is_compiling():
             message = f"attention runs on the slower reference: {refusal.reason}"
             warnings.warn(message, FallbackWarning, stacklevel=3)
         return reference.attend(q, k, v, program)
-    tensors = (q, k, v, *program.tensors)
-    if not needless(*tensors) or (torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, tensors))):
-        return autograd.attend(q, k, v, program)
-    out, lse = new_output(q, v), q.new_empty(q.shape[:3], dtype=torch.float32) if with_lse else None
-    launch(q, k, v, program, out, lse, None)
-    return out, lse
+    if _just_a_kernel(q, k, v, *program.tensors):
+        return _launch(dense_rows(q), dense_rows(k), dense_rows(v), program, with_lse)
+    return autograd.attend(q, k, v, program)
 
 
 def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:

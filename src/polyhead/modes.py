@@ -1,5 +1,6 @@
 """Which of PyTorch's modes a call runs under. The only module that reads PyTorch's private state."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -17,6 +18,18 @@ any_autocast = torch._C._is_any_autocast_enabled
 
 def autocasting(device: str) -> bool:
     return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+
+
+def autocast(x: Any) -> Any:
+    """`x` as autocast would hand it to a matrix product."""
+    if (
+        any_autocast()
+        and isinstance(x, torch.Tensor)
+        and x.dtype in (torch.float32, torch.bfloat16, torch.float16)
+    ):
+        device = x.device.type
+        return x.to(torch.get_autocast_dtype(device)) if autocasting(device) else x
+    return x
 
 
 def forward_mode() -> bool:
@@ -52,6 +65,17 @@ def leave_compiler(reason: str) -> None:
     """Under torch.compile, breaks the graph; with `fullgraph=True` that is an error that gives the reason."""
     if torch.compiler.is_dynamo_compiling():
         torch._dynamo.graph_break(msg=reason)
+
+
+def uncompiled(function: _Function) -> _Function:
+    """`torch.compiler.disable`, without importing the compiler before it is in use."""
+
+    @functools.wraps(function)  # type: ignore[arg-type]
+    def call(*args: Any, **kwargs: Any) -> Any:
+        run: Any = function
+        return (torch.compiler.disable(run) if torch.compiler.is_dynamo_compiling() else run)(*args, **kwargs)
+
+    return call  # type: ignore[return-value]
 
 
 def constant_when_compiled(function: _Function) -> _Function:

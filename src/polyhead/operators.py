@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from polyhead import dispatch, modes, operator_checks
+from polyhead.cache.stored import Keys
 from polyhead.graph.program import Program
 
 _PROGRAM = "str text, Tensor[] tensors, SymInt[] integers, float[] reals, float scale, float keep_scale"
@@ -20,7 +21,7 @@ attention = torch.ops.polyhead.attention.default
 attention_backward = torch.ops.polyhead.attention_backward.default
 
 
-def new_output(q: Tensor, v: Tensor) -> Tensor:
+def new_output(q: Tensor, v: Keys) -> Tensor:
     """An output laid out like q: tokens before heads if q came from a transposed projection."""
     (batch, heads, queries, dim), size = q.shape, v.shape[3]
     if size == dim and q.is_contiguous():
@@ -51,15 +52,11 @@ def _new_outputs(q: Tensor, k: Tensor, v: Tensor, *program: Any) -> tuple[Tensor
     return new_output(q, v), lse, stats
 
 
-def launch(
-    q: Tensor, k: Tensor, v: Tensor, program: Program, out: Tensor, lse: Tensor | None, stats: Tensor | None
-) -> None:
-    dispatch.backend(q).forward(dense_rows(q), dense_rows(k), dense_rows(v), program, out, lse, stats)
-
-
 def run_forward(q: Tensor, k: Tensor, v: Tensor, *fields: Any) -> tuple[Tensor, Tensor, Tensor]:
     out, lse, stats = _new_outputs(q, k, v)
-    launch(q, k, v, Program(*fields), out, lse, stats)
+    dispatch.backend(q).forward(
+        dense_rows(q), dense_rows(k), dense_rows(v), Program(*fields), out, lse, stats
+    )
     return out, lse, stats
 
 

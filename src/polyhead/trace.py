@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from polyhead import dropout, validate
+from polyhead.cache.places import Places, locate
 from polyhead.graph.expr import Tape
 from polyhead.graph.indexing import TupleIndexing
 from polyhead.graph.program import Program
@@ -20,7 +21,9 @@ _SCALES = (2.0**-100, 2.0**100)  # Kernels fold these into their exponential. An
 
 class _Record(NamedTuple):
     text: str
-    tensors: list[Tensor]  # A tensor mask and then a bias are the last, unless there is dropout.
+    tensors: list[
+        Tensor
+    ]  # A cache's table is first. A tensor mask and a bias are last, unless there is dropout.
     integers: list[Any]  # Those after the two offsets.
     reals: list[float]
     functions: list[Any]
@@ -41,13 +44,17 @@ def trace(
     scale: float | None,
     dropout_p: float,
     q_offset: Any,
+    places: Places | None = None,
 ) -> Program:
     """Check these arguments and trace them. Functions are traced anew, so nothing they capture goes stale."""
     scale = max(q.shape[3], 1) ** -0.5 if scale is None else validate.scale(scale)
     probability = 0.0 if dropout_p == 0.0 else validate.dropout(dropout_p)
     offset = None if q_offset is None else validate.q_offset(q_offset, shape)
+    table = None if places is None else places.table
+    if places is not None and table is None and offset is None:
+        offset = shape.keys - shape.queries
     usual = score_mod is None and not probability and _SCALES[0] < scale < _SCALES[1]
-    if usual and mask is None and bias is None:
+    if usual and mask is None and bias is None and table is None:
         return Program(_PLAIN, (), (), (), scale, 1.0)
 
     rule = None if mask is None else as_mask(mask)
@@ -55,7 +62,9 @@ def trace(
     for check in (() if rule is None else rule.checks) + (() if score is None else score.checks):
         check(shape)
     if rule is not None and rule.among_keys:
-        validate.among_keys(rule.among_keys[0], shape, offset)
+        validate.among_keys(
+            rule.among_keys[0], shape, places.offsets if places and offset is None else offset
+        )
     if bias is not None:
         validate.bias(bias, shape, q.device)
         bias = _narrowed(bias) if bias.dtype == torch.float64 and q.dtype != torch.float64 else bias
@@ -63,20 +72,25 @@ def trace(
     whole = [x for x in (mask, bias) if isinstance(x, Tensor)]
     if torch.compiler.is_dynamo_compiling():
         with TupleIndexing():
-            record = _record(q, shape, rule, score, bias, scale, probability, offset)
+            record = _record(q, shape, rule, score, bias, scale, probability, offset, table)
     elif (
         usual and not isinstance(offset, Tensor) and (rule is None or rule.fixed or isinstance(mask, Tensor))
     ):
         # Nothing here can go stale, so the trace is kept. It has an offset, to serve calls with and without.
         name = "" if rule is None else rule.name
         kept = rule.traced if rule is not None and rule.fixed and not name else _shared_traces(name)
-        key = _form(q, shape, whole) if whole else None
+        key: Any = _form(q, shape, whole) if whole else None
+        first = [] if table is None else [table] * table.shape[1]
+        if first:
+            key = key, offset is None
         if key not in kept:
-            record = _record(q, shape, rule, None, bias, scale, 0.0, 0)
-            kept[key] = record._replace(tensors=record.tensors[: len(record.tensors) - len(whole)])
-        record = kept[key]._replace(tensors=[*kept[key].tensors, *whole]) if whole else kept[key]
+            record = _record(q, shape, rule, None, bias, scale, 0.0, offset if first else 0, table)
+            kept[key] = record._replace(tensors=record.tensors[len(first) : len(record.tensors) - len(whole)])
+        record = kept[key]
+        if first or whole:
+            record = record._replace(tensors=[*first, *record.tensors, *whole])
     else:
-        record = _record(q, shape, rule, score, bias, scale, probability, offset)
+        record = _record(q, shape, rule, score, bias, scale, probability, offset, table)
 
     text, tensors, integers, reals, functions = record
     offsets = [offset, offset] if isinstance(offset, (int, torch.SymInt)) else [0, shape.keys - shape.queries]
@@ -109,15 +123,23 @@ def _record(
     scale: float,
     probability: float,
     offset: int | Tensor | None,
+    table: Tensor | None,
 ) -> _Record:
     tape = Tape(q.device)
     b, h, row, k = tape.input("b"), tape.input("h"), tape.input("q"), tape.input("k")
     for_users, for_builtins = tape.number(0, torch.int64), tape.number(0, torch.int64)  # Set by each call.
+    held, moved = None, offset is not None
+    if table is not None:
+        cached, k, held = locate(table, b, row, k)
+        if offset is None:
+            for_users, for_builtins, moved = cached, cached, True
     if isinstance(offset, Tensor):
         for_users = for_builtins = tape.lift(offset) if offset.numel() == 1 else tape.load(offset, [b])
-    site = Site(b, h, row, row if offset is None else row + for_users, row + for_builtins, k, shape)
+    site = Site(b, h, row, row + for_users if moved else row, row + for_builtins, k, shape)
 
     seen = None if mask is None else tape.lift(mask.at(site))
+    if held is not None:
+        seen = held if seen is None else seen & held
     score = None
     if score_mod is not None or bias is not None or not _SCALES[0] < scale < _SCALES[1]:
         score = tape.input("score", torch.float64 if q.dtype == torch.float64 else torch.float32)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from polyhead import modes
+from polyhead.cache.stored import Stored
 from polyhead.site import Shape, check_broadcasts
 
 MAX_HEAD_SIZE = 512
@@ -47,16 +48,48 @@ def inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Sha
     return q, k, v, Shape(batch, heads, queries, keys)
 
 
+def _heads(name: str, x: Any) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} is a {type(x).__name__}, expected a tensor")
+    if x.is_nested or x.layout != torch.strided:
+        raise TypeError(f"{name} is nested or sparse, expected a dense tensor; see masks.documents")
+    if x.dim() != 4:
+        raise ValueError(f"{name} has shape {tuple(x.shape)}, expected (batch, heads, length, dim)")
+    if x.dtype not in _DTYPES:
+        raise TypeError(f"{name} has dtype {x.dtype}, expected float32, bfloat16, float16 or float64")
+
+
+def appended(k: Tensor, v: Tensor) -> None:
+    """Checks keys and values for a cache."""
+    _heads("k", k)
+    _heads("v", v)
+    if k.shape[:3] != v.shape[:3] or k.dtype != v.dtype or k.device != v.device:
+        found = " and ".join(f"{x.dtype} of shape {tuple(x.shape)} on {x.device}" for x in (k, v))
+        raise ValueError(f"k and v are {found}, expected them to differ only in their head size")
+    if not (k.shape[1] and 0 < k.shape[3] <= MAX_HEAD_SIZE and 0 < v.shape[3] <= MAX_HEAD_SIZE):
+        raise ValueError(
+            f"k and v have shapes {tuple(k.shape)} and {tuple(v.shape)}, "
+            f"expected heads of size 1 to {MAX_HEAD_SIZE}"
+        )
+
+
+def stored(q: Tensor, k: Any, v: Any) -> Shape:
+    """The shape of the scores if k and v come from a cache. It counts keys from position 0."""
+    if not (isinstance(k, Stored) and isinstance(v, Stored) and k.contents is v.contents):
+        raise TypeError(
+            "only one of k and v comes from a cache, or they come from two calls; expected one pair"
+        )
+    k.contents.check_current()
+    _heads("q", q)
+    if q.shape[0] != k.shape[0]:
+        raise ValueError(f"q has {q.shape[0]} batch rows, expected the cache's {k.shape[0]}")
+    return inputs(q, k, v)[3]._replace(keys=max(k.contents.ends, default=0))  # type: ignore[arg-type]
+
+
 def _unlike(q: Any, k: Any, v: Any) -> Exception:
     for name, x in (("q", q), ("k", k), ("v", v)):
-        if not isinstance(x, Tensor):
-            return TypeError(f"{name} is a {type(x).__name__}, expected a tensor")
-        if x.is_nested or x.layout != torch.strided:
-            return TypeError(f"{name} is nested or sparse, expected a dense tensor; see masks.documents")
-        if x.dim() != 4:
-            return ValueError(f"{name} has shape {tuple(x.shape)}, expected (batch, heads, length, dim)")
-        if x.dtype not in _DTYPES:
-            return TypeError(f"{name} has dtype {x.dtype}, expected float32, bfloat16, float16 or float64")
+        if name == "q" or not isinstance(x, Stored):
+            _heads(name, x)
     if not q.dtype == k.dtype == v.dtype:
         return TypeError(f"q, k and v have dtypes {q.dtype}, {k.dtype} and {v.dtype}, expected one dtype")
     return ValueError(f"q, k and v are on {q.device}, {k.device} and {v.device}, expected one device")
@@ -116,7 +149,7 @@ def q_offset(value: Any, shape: Shape) -> int | Tensor:
     return tensor
 
 
-def among_keys(name: str, shape: Shape, offset: int | Tensor | None) -> None:
+def among_keys(name: str, shape: Shape, offset: Any) -> None:
     """Checks that each query's position is that of a key."""
     spare = shape.keys - shape.queries
     if spare < 0:
@@ -125,7 +158,8 @@ def among_keys(name: str, shape: Shape, offset: int | Tensor | None) -> None:
         )
     if offset is None or not shape.queries or (isinstance(offset, Tensor) and not modes.readable(offset)):
         return
-    for first in offset.view(-1).tolist() if isinstance(offset, Tensor) else [offset]:
+    offset = offset.view(-1).tolist() if isinstance(offset, Tensor) else offset
+    for first in offset if isinstance(offset, list) else [offset]:
         if not 0 <= first <= spare:
             raise ValueError(
                 f"{name} finds queries among the keys, but q_offset is {first}, expected 0 to {spare}"

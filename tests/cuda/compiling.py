@@ -49,6 +49,8 @@ def features(name, queries, dtype):
     causal = ph.masks.causal()
     return {
         "dense": lambda: {},
+        "pages": lambda: {"mask": causal},
+        "int8": lambda: {"mask": causal},
         "window": lambda: {"mask": causal & ph.masks.window(512)},
         "documents": lambda: {"mask": causal & ph.masks.documents(torch.arange(KEYS) // 300)},
         "padding": lambda: {"mask": causal & ph.masks.padding([KEYS - 5])},
@@ -60,6 +62,12 @@ def features(name, queries, dtype):
         "t5": lambda: {"score_mod": ph.scores.relative_bias(torch.zeros(32, HEADS, requires_grad=True))},
         "operations": lambda: {"score_mod": every_operation, "mask": ph.masks.neighborhood((32, 64), 7)},
     }[name]()
+
+
+def cached(k, int8):
+    cache = ph.KVCache(int8=int8, window=KEYS // 2)
+    cache.append(k.zero_(), k)
+    return cache.read()
 
 
 def facts(compiled):
@@ -88,7 +96,10 @@ def compile_call(capability, kernel, dtype, dim, feature, tf32, deterministic, e
     dtype, found = getattr(torch, dtype), {}
     queries = {"decode": 2, "decode_many": 8}.get(kernel, KEYS)
     q, k = torch.empty(1, HEADS, queries, dim, dtype=dtype), torch.empty(1, 2, KEYS, dim, dtype=dtype)
-    q, k, v, program = prepare(q, k, k, **features(feature, queries, dtype))
+    v = k
+    if feature in ("pages", "int8"):
+        k, v = cached(k, int8=feature == "int8")
+    q, k, v, program = prepare(q, k, v, **features(feature, queries, dtype))
     out, stats = operators.new_output(q, v), torch.empty(1, HEADS, queries, 2)
 
     def build(function, programs, args, spec, warps=None):

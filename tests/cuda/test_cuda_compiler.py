@@ -34,6 +34,7 @@ class Case(NamedTuple):
 
 
 PASSES, KERNELS = ("prefill", "backward"), ("prefill", "backward", "decode", "decode_many")
+FORWARD, CACHED = ("prefill", "decode", "decode_many"), ("pages", "int8")
 CASES = [
     *(Case(sm, kernel, 128, "documents", everything=True) for sm in (80, 90) for kernel in KERNELS),
     *(Case(sm, kernel, 64, "window", "float16") for sm in (80, 90) for kernel in PASSES),
@@ -51,6 +52,7 @@ CASES = [
     *(Case(90, kernel, 64, "dense", "float32", tf32=True) for kernel in PASSES),
     *(Case(sm, "backward", 64, "t5", deterministic=True) for sm in (80, 90)),
     *(Case(86, kernel, 128, "dense") for kernel in PASSES),
+    *(Case(sm, kernel, 128, x) for sm in (80, 90) for kernel in FORWARD for x in CACHED),
     Case(90, "decode", 72, "operations", "float16"),
 ]
 # The kernels that do spill, as docs/gpu.md lists them, and how many bytes a thread they may.
@@ -105,6 +107,8 @@ def test_compiled_kernels_suit_their_card(compiled, case):
     assert (main["mma"] or main["wgmma"]) == (half or case.tf32)
     if half and case.capability == 90 and case.kernel != "decode" and case.dim <= 128:
         assert main["wgmma"] and not main["mma"]
-    assert main["tma"] == (half and case.capability == 90 and case.kernel in PASSES)
+    assert main["tma"] == (
+        half and case.capability == 90 and case.kernel in PASSES and case.feature not in CACHED
+    )
     if half and case.capability != 86 and case.dim <= 128 and case.feature != "operations":
         assert main["pipelined"] and main["stages"] == 3

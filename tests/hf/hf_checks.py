@@ -37,11 +37,13 @@ class Trio:
         with torch.no_grad():
             assert_accurate(*self.results(run))
 
-    def check_generation(self, inputs, **options):
-        """The same tokens, from logits that are as accurate at every step."""
+    def check_generation(self, inputs, new_cache=None, **options):
+        """The same tokens, from logits as accurate at every step. `new_cache(config)` is for ours."""
 
         def run(model):
             given = {name: x.to(model.dtype) if x.is_floating_point() else x for name, x in inputs.items()}
+            if new_cache is not None and model is self.ours:
+                given["past_key_values"] = new_cache(model.config)
             # Whisper's own `generate` adds long-form logic, and keeps the logits of the best beam alone.
             return transformers.GenerationMixin.generate(
                 model,

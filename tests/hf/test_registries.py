@@ -59,7 +59,7 @@ def test_passing_the_mask_on_builds_nothing():
     mask = build().contiguous().to("cpu", torch.float32).detach()
     assert (mask.shape, mask.ndim, mask.dtype) == ((2, 1, 5, 7), 4, torch.float32)
     check(attend(mask), seen=dense() == 0)
-    assert mask.structure.built is None
+    assert mask.source.built is None
 
 
 def test_edits_to_the_mask_count():

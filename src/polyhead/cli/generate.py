@@ -27,6 +27,8 @@ class Dtype(enum.StrEnum):
 
 
 class Cache(enum.StrEnum):
+    paged = "paged"
+    int8 = "int8"
     dynamic = "dynamic"
     static = "static"
 
@@ -40,7 +42,9 @@ def generate(
     ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 128,
     dtype: Annotated[Dtype, typer.Option(help="auto is the checkpoint's own.")] = Dtype.auto,
-    cache: Annotated[Cache, typer.Option(help="transformers' K/V cache.")] = Cache.dynamic,
+    cache: Annotated[
+        Cache, typer.Option(help="The K/V cache: polyhead's, paged or int8, or one of transformers'.")
+    ] = Cache.paged,
     chat: Annotated[
         bool | None, typer.Option(help="Wrap the prompt in the chat template. By default, if there is one.")
     ] = None,
@@ -62,11 +66,12 @@ def generate(
         _fail(console, error)
     try:
         timing = _stream(console, generator, hf.NAME, ids, max_new_tokens)
-    except NotImplementedError as error:
+    except (NotImplementedError, ValueError) as error:
         _fail(console, error)
     console.print(_summary(timing))
     if compare:
         sides = {f"stock ({generator.stock})": generator.stock, "polyhead": hf.NAME}
+        caches = dict.fromkeys(map(generator.cache_for, sides.values()))
         tokens = min(max_new_tokens, _COMPARED_TOKENS)
         timings = _interleave(
             console, sides, rounds, lambda name: generator.run(name, ids, tokens, exact=True)
@@ -74,7 +79,7 @@ def generate(
         console.print(_table(timings))
         console.print(
             f"Medians of {rounds} alternating runs: {timing.prompt_tokens} prompt tokens, {tokens} new, "
-            f"{generator.dtype}, {cache} cache, {torch.get_num_threads()} threads."
+            f"{generator.dtype}, {' against '.join(caches)} cache, {torch.get_num_threads()} threads."
         )
 
 

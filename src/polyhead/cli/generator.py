@@ -1,6 +1,7 @@
 """A transformers model that generates with a chosen attention and times itself."""
 
 import ctypes
+import inspect
 import platform
 import time
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
     AutoTokenizer,
+    EncoderDecoderCache,
     PreTrainedModel,
     TextStreamer,
 )
@@ -21,6 +23,7 @@ from transformers import (
 from polyhead import hf
 
 _WARM_UP_TOKENS = 64  # Enough for the prefill kernel to be chosen.
+_OWN_CACHES = ("paged", "int8")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -94,7 +97,7 @@ class Generator:
         self.model: Any = kind.from_pretrained(name, dtype=dtype, trust_remote_code=False)
         _keep_freed_memory()
         self.dtype = str(self.model.dtype).removeprefix("torch.")
-        self.cache = cache
+        self._cache = cache
         self.stock: str = self.model.config._attn_implementation
         self._use(hf.NAME)
         if self.model.config._attn_implementation != hf.NAME:
@@ -106,6 +109,20 @@ class Generator:
         for part in self.model.modules():  # In transformers 5.17, T5 does not hand the choice to its stacks.
             if isinstance(part, PreTrainedModel):
                 part.set_attn_implementation(attention)
+
+    def cache_for(self, attention: str) -> str:
+        """Stock attention keeps transformers' default cache when polyhead gets its own."""
+        return "dynamic" if attention != hf.NAME and self._cache in _OWN_CACHES else self._cache
+
+    def _cache_options(self, attention: str) -> dict[str, Any]:
+        kind, config = self.cache_for(attention), self.model.config
+        if kind not in _OWN_CACHES:
+            return {"cache_implementation": kind}
+        cache: Any = hf.Cache(config, int8=kind == "int8")
+        if config.is_encoder_decoder:
+            cache = EncoderDecoderCache(cache, hf.Cache(int8=kind == "int8"))
+        name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
+        return {name: cache, "cache_implementation": None}
 
     def encode(self, prompt: str, chat: bool | None, new_tokens: int) -> Tensor:
         """The prompt's ids, (1, length), checked to leave room for the new tokens."""
@@ -154,7 +171,7 @@ class Generator:
             num_beams=1,
             max_new_tokens=new_tokens,
             min_new_tokens=new_tokens if exact else None,
-            cache_implementation=self.cache,
             streamer=stopwatch,
+            **self._cache_options(attention),
         )
         return Timing(ids.shape[1], stopwatch.seconds)

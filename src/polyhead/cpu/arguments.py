@@ -47,18 +47,18 @@ class BackwardJobs(NamedTuple):
 
 
 class Layout:
-    """Two floats, strided tensors and further addresses, which `pack` takes; then routines and jobs."""
+    """Two floats, strided tensors and further words, which `pack` takes; then routines and jobs."""
 
     floats = ("scale", "keep_scale")
 
-    def __init__(self, strided: str, addresses: str, own: tuple[str, ...]) -> None:
+    def __init__(self, strided: str, others: str, own: tuple[str, ...]) -> None:
         parts = ("", "_batch", "_head", "_row", "_element")  # The last stride is one, and comes along.
-        words = [name + part for name in strided.split() for part in parts] + addresses.split()
+        words = [name + part for name in strided.split() for part in parts] + others.split()
         self.names = [*self.floats, *words, *ROUTINES, *Jobs._fields, *own]
         self.pack = struct.Struct(f"2d{len(words)}q").pack
 
 
-FORWARD = Layout("q k v out", "stats lse", ForwardJobs._fields)
+FORWARD = Layout("q k v out", "stats lse pages pages_row page_bits", ForwardJobs._fields)
 BACKWARD = Layout(
     "q k v out grad_out grad_q grad_k grad_v", "stats grad_lse residue sums tables", BackwardJobs._fields
 )

@@ -15,6 +15,7 @@ from polyhead.cpu.gemm import gemm
 from polyhead.cpu.kernel import Worker
 from polyhead.cpu.layouts import DEPTH, across_keys, over_keys
 from polyhead.cpu.operands import Across, Along, Format, Matrix
+from polyhead.cpu.storage import Storage
 from polyhead.cpu.tiles import Block, Job, Tile
 from polyhead.cpu.values import F32, F64, I64, Pointer, Value
 
@@ -27,7 +28,7 @@ def build(code: Code, dtype: str, dim: int, v_dim: int) -> None:
 
 def _backward(worker: Worker, dtype: str, dim: int, v_dim: int) -> None:
     code, form = worker.code, Format(worker.code, dtype)
-    job = Job(worker, form, "backward")
+    job = Job(worker, form, "backward", Storage(worker, form, dim, v_dim))
     rows, sums = _Rows(job, dim, v_dim), _KeyGradients(job, dim, v_dim)
     keys, values = Across(worker, form, BLOCK, dim), Across(worker, form, BLOCK, v_dim)
     keys_along = Along(worker, form, BLOCK, dim)
@@ -45,7 +46,7 @@ def _backward(worker: Worker, dtype: str, dim: int, v_dim: int) -> None:
 
         with job.each_block(0, worker.keys) as block:
             sums.reach(index, block.key)
-            ahead = read_ahead.next_block(block, (dim, v_dim), keys_along, functools.partial(_dealt, job))
+            ahead = read_ahead.next_block(block, keys_along, functools.partial(_dealt, job))
 
             def stage(key: Value, new: Value) -> None:
                 keys.stage(key, block.source("k"))

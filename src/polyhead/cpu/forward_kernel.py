@@ -10,17 +10,19 @@ from polyhead.cpu.code import Code
 from polyhead.cpu.kernel import Worker
 from polyhead.cpu.layouts import Decode, Prefill
 from polyhead.cpu.operands import Format, Matrix
+from polyhead.cpu.storage import Storage
 from polyhead.cpu.tiles import Job, Tile
 from polyhead.cpu.values import F32, Pointer, Value
 
 
-def build(code: Code, layout: str, dtype: str, dim: int, v_dim: int) -> None:
-    kernel.define(code, FORWARD, lambda worker: _forward(worker, layout, dtype, dim, v_dim))
+def build(code: Code, layout: str, dtype: str, dim: int, v_dim: int, storage: str = "") -> None:
+    """K and V are tensors, or with a `storage` of "pages" or "int8" they lie in a cache."""
+    kernel.define(code, FORWARD, lambda worker: _forward(worker, layout, dtype, dim, v_dim, storage))
 
 
-def _forward(worker: Worker, layout: str, dtype: str, dim: int, v_dim: int) -> None:
+def _forward(worker: Worker, layout: str, dtype: str, dim: int, v_dim: int, storage: str) -> None:
     code, form = worker.code, Format(worker.code, dtype)
-    job = Job(worker, form, layout)
+    job = Job(worker, form, layout, Storage(worker, form, dim, v_dim, storage))
     products = Prefill(job, dim, v_dim) if layout == "prefill" else Decode(job, dim, v_dim)
     queries, scores = Matrix(worker, job.most_rows, form.words(dim)), job.scores()
     softmax = _RunningSoftmax(job, v_dim)

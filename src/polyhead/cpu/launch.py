@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from polyhead.cache.stored import Stored
 from polyhead.cpu import isa, jit, memory, schedule
 from polyhead.cpu.arguments import BACKWARD, CHUNK, DIVISION_BY_ZERO, FORWARD, LINE, ROUTINES, Jobs
 from polyhead.cpu.bindings import Bindings
@@ -21,11 +22,13 @@ from polyhead.operators import new_output
 
 
 @functools.cache
-def _kernel(layout: str, dtype: torch.dtype, dim: int, v_dim: int) -> tuple[Any, int]:
+def _kernel(layout: str, dtype: torch.dtype, dim: int, v_dim: int, *storage: str) -> tuple[Any, int]:
     """Its entry point, and the bytes of scratch that it needs for each thread."""
     build = ("backward_kernel.build",) if layout == "backward" else ("forward_kernel.build", layout)
     name = str(dtype).removeprefix("torch.")
-    run, scratch = jit.load(isa.required(), *build, name, dim, v_dim, names=("run", "scratch_bytes"))
+    run, scratch = jit.load(
+        isa.required(), *build, name, dim, v_dim, *storage, names=("run", "scratch_bytes")
+    )
     entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)
     return entry(run), ctypes.CFUNCTYPE(ctypes.c_int64)(scratch)()
 
@@ -68,7 +71,13 @@ class _Launch:
 
 @functools.lru_cache(maxsize=64)  # The layers of a model make the same call one after another.
 def _forward_launch(
-    q_shape: torch.Size, v_shape: torch.Size, dtype: torch.dtype, text: str, threads: int, layout: str
+    q_shape: torch.Size,
+    v_shape: torch.Size,
+    dtype: torch.dtype,
+    text: str,
+    threads: int,
+    layout: str,
+    storage: str,
 ) -> _Launch:
     sizes = Sizes.of(q_shape, v_shape)
     layout = layout or sizes.layout
@@ -76,20 +85,29 @@ def _forward_launch(
     jobs = schedule.with_verdicts(jobs, sizes, layout, parse(text))
     splits_bytes = jobs.jobs * sizes.rows * (sizes.v_dim + 3 * CHUNK) * 4 if own.splits > 1 else 0
     return _Launch(
-        _kernel(layout, dtype, sizes.dim, sizes.v_dim), _routines(text, None), jobs, own, splits_bytes
+        _kernel(layout, dtype, sizes.dim, sizes.v_dim, storage),
+        _routines(text, None),
+        jobs,
+        own,
+        splits_bytes,
     )
 
 
 def forward(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    k: Any,
+    v: Any,
     program: Program,
     out: Tensor,
     lse: Tensor | None,
     stats: Tensor | None,
     layout: str = "",
 ) -> None:
+    v_shape, storage, paging = v.shape, "", (0, 0, 0)
+    if isinstance(k, Stored):
+        table, k, v = k.contents.table, k.data, v.data
+        storage = "int8" if k.dtype == torch.int8 else "pages"
+        paging = table.data_ptr(), table.shape[1], k.shape[2].bit_length() - 1
     arguments = FORWARD.pack(
         program.scale,
         program.keep_scale,
@@ -103,8 +121,9 @@ def forward(
         *out.stride(),
         0 if stats is None else stats.data_ptr(),
         0 if lse is None else lse.data_ptr(),
+        *paging,
     )
-    _forward_launch(q.shape, v.shape, q.dtype, program.text, torch.get_num_threads(), layout).run(
+    _forward_launch(q.shape, v_shape, q.dtype, program.text, torch.get_num_threads(), layout, storage).run(
         arguments, program
     )
 

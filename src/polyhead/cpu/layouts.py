@@ -70,8 +70,8 @@ class Prefill:
         self._values = Along(job.worker, job.form, BLOCK, v_dim)
 
     def enter(self, block: Block) -> None:
-        sizes, splits = (self._keys.size, self._values.size), block.job.worker.splits
-        self._ahead = read_ahead.next_block(block, sizes, self._values, lambda claim: claim // splits)
+        splits = block.job.worker.splits
+        self._ahead = read_ahead.next_block(block, self._values, lambda claim: claim // splits)
 
     def score(self, tile: Tile, queries: Matrix, scores: Matrix) -> None:
         def stage(key: Value, new: Value) -> None:
@@ -98,7 +98,7 @@ class Decode:
     def __init__(self, job: Job, dim: int, v_dim: int) -> None:
         self._code, self._form, self._dim, self._v_dim = job.code, job.form, dim, v_dim
         self._columns = job.form.registers(v_dim)
-        self._ahead = {"k": read_ahead.just_ahead(job, "k", dim), "v": read_ahead.just_ahead(job, "v", v_dim)}
+        self._ahead = {name: read_ahead.JustAhead(job, name) for name in "kv"}
 
     def enter(self, block: Block) -> None:
         """Nothing is staged, and each load fetches ahead for itself."""
@@ -107,7 +107,12 @@ class Decode:
         """Dot products with the head dimension in the lanes, a register's worth of them summed at once."""
         code, form, source = self._code, self._form, tile.block.source("k")
         step = code.lanes * form.per_word
-        tile.stage()
+
+        def stage(key: Value, new: Value) -> None:
+            for ahead in self._ahead.values():
+                ahead.stage(tile.block, key)
+
+        tile.stage(stage)
 
         def square(chunk: Value, row: Value, tall: int) -> None:
             wide = code.lanes // tall
@@ -117,7 +122,7 @@ class Decode:
                 def add_run(first: Any, count: int) -> None:
                     for c in range(wide):
                         run = source(key + c) + first
-                        self._ahead["k"](run, count)
+                        self._ahead["k"].fetch(key + c, first, count)
                         for d in range(0, count, step):
                             x = form.load_words(run, d, count - d)
                             for r, total in enumerate(sums[c::wide]):
@@ -142,7 +147,7 @@ class Decode:
             size = self._v_dim - column * code.lanes if isinstance(column, int) else count * code.lanes
             size = min(size, count * code.lanes)
             for r in range(form.per_word):
-                self._ahead["v"](source(t * form.per_word + r) + column * code.lanes, size)
+                self._ahead["v"].fetch(t * form.per_word + r, column * code.lanes, size)
             return form.load_along(lambda key: source(key) + column * code.lanes, t, size)
 
         whole = self._v_dim // code.lanes // code.isa.tile[1] * code.isa.tile[1]

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from polyhead.cpu.arguments import BLOCK, LINE
+from polyhead.cpu.arguments import BLOCK, CHUNK, LINE
 from polyhead.cpu.code import Code
 from polyhead.cpu.operands import Panel
 from polyhead.cpu.tiles import Block, Job, Rows
-from polyhead.cpu.values import Pointer, Value
+from polyhead.cpu.values import I64, Pointer, Value
 
 _LEAD_BYTES = 8192  # How far decoding reads ahead: enough to cover the latency of memory.
 
@@ -35,24 +35,34 @@ def _prefetch(rows: list[tuple[Pointer, int]], level: int) -> None:
                 row.prefetch(at, level)
 
 
-def just_ahead(job: Job, name: str, size: int) -> Callable[[Pointer, int], None]:
-    """For k or v used where it lies. Given some elements of a row, fetches those of a later row."""
-    lead = getattr(job.worker, f"{name}_row") * (_LEAD_BYTES // (size * job.form.itemsize))
-    return lambda at, count: _prefetch([(at + lead, count)], level=1)
+class JustAhead:
+    """For rows of k or v that are used where they lie: each load fetches the same part of a later row."""
+
+    def __init__(self, job: Job, name: str) -> None:
+        self._storage, self._name = job.storage, name
+        chunk_bytes = CHUNK * job.storage.dims[name] * job.storage.itemsize
+        self._lead = CHUNK * max(_LEAD_BYTES // chunk_bytes, 1)
+        self._addresses = job.worker.scratch(I64, BLOCK)
+
+    def stage(self, block: Block, key: Value) -> None:
+        self._addresses[key] = block.addresses(self._name, key + self._lead)
+
+    def fetch(self, key: Value, first: Any, count: int) -> None:
+        row = self._addresses[key].pointer(self._storage.element)
+        _prefetch([(row + first, count + self._storage.tail)], level=1)
 
 
-def next_block(block: Block, sizes: tuple[int, int], panel: Panel, job_of: Callable[[Value], Value]) -> Pacer:
+def next_block(block: Block, panel: Panel, job_of: Callable[[Value], Value]) -> Pacer:
     """For a block that is staged, paced by the product with `panel`. Fetches the next one. During a job's
     last, it fetches the rows of `out` and what this thread's next job starts with."""
-    job, code, worker = block.job, block.code, block.job.worker
-    (dim, v_dim), work = sizes, panel.columns * panel.depth
+    job, code, worker, storage = block.job, block.code, block.job.worker, block.job.storage
+    (dim, v_dim), work = storage.dims.values(), panel.columns * panel.depth
     last = block.key + BLOCK >= worker.keys
     following = Rows(job, code.choose(last, lambda: job_of(worker.claim_early()), lambda: code.value(0)))
 
     def first_row(name: str) -> Pointer:
-        return code.select(last, following.keys(name).address, block.row(name, BLOCK).address).pointer(
-            job.form.stored
-        )
+        theirs = storage.row(name, following.b, following.kv_head, code.value(0))
+        return code.select(last, theirs.address, block.row(name, BLOCK).address).pointer(storage.element)
 
     k, v, k_row, v_row = first_row("k"), first_row("v"), worker.k_row, worker.v_row
 

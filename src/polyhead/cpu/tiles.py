@@ -16,6 +16,7 @@ from polyhead.cpu.arguments import BLOCK, CHUNK, JOB_ROWS, PITCH, TILE_ROWS, sta
 from polyhead.cpu.kernel import Worker
 from polyhead.cpu.operands import Format, Matrix, Source
 from polyhead.cpu.routines import EMPTY, FULL, PARTIAL, WORDS
+from polyhead.cpu.storage import Storage
 from polyhead.cpu.values import BOOL, F32, I8, I16, I32, I64, Pointer, Value
 from polyhead.validate import MAX_HEAD_SIZE
 
@@ -29,17 +30,14 @@ class Rows:
         self.b, self.kv_head = self.head // job.worker.kv_heads, self.head % job.worker.kv_heads
         self.first = (job.per_head - 1 - self.turn) * job.worker.job_rows
 
-    def keys(self, name: str) -> Pointer:
-        return self._worker.row(name, self._stored, self.b, self.kv_head, self.b.code.value(0))
-
     def locate(self, name: str, row: Value) -> Pointer:
         group, at = self._worker.group, self.first + row
         return self._worker.row(name, self._stored, self.b, self.kv_head * group + at % group, at // group)
 
 
 class Job:
-    def __init__(self, worker: Worker, form: Format, layout: str) -> None:
-        self.worker, self.code, self.form = worker, worker.code, form
+    def __init__(self, worker: Worker, form: Format, layout: str, storage: Storage) -> None:
+        self.worker, self.code, self.form, self.storage = worker, worker.code, form, storage
         self.most_rows, self.tile_rows = JOB_ROWS[layout], TILE_ROWS[layout]
         self.heads, self.queries = (worker.scratch(I64, self.most_rows) for _ in range(2))
         self.bits, self.kept = (worker.scratch(I16, self.tile_rows * WORDS) for _ in range(2))
@@ -72,7 +70,6 @@ class Job:
             wraps = member.get() + 1 == worker.group
             member.set(code.select(wraps, 0, member.get() + 1))
             query.set(query.get() + wraps.to(I64))
-        self._first_key = {name: place.keys(name) for name in "kv"}
 
     def row(self, name: str, row: Value) -> Pointer:
         """One of the job's rows in q or a tensor shaped like it."""
@@ -137,15 +134,15 @@ class Block:
     def source(self, name: str) -> Source:
         """The rows of k or v by their number in the block. Those that the tile does not see read as zeros,
         so that a NaN in padding has no effect."""
-        return lambda key: self.job._addresses[name][key].pointer(self.job.form.stored)
+        return lambda key: self.job.storage.open(name, self.job._addresses[name][key])
 
     def row(self, name: str, key: Any) -> Pointer:
         """One of k or v, counted from this block's first."""
-        return self.job._first_key[name] + (self.key + key) * getattr(self.job.worker, f"{name}_row")
+        return self.job.storage.row(name, self.job.b, self.job.kv_head, self.key + key)
 
     def addresses(self, name: str, key: Any) -> Value:
         """Those of a chunk of such rows."""
-        step = getattr(self.job.worker, f"{name}_row") * self.job.form.itemsize
+        step = getattr(self.job.worker, f"{name}_row") * self.job.storage.itemsize
         return self.row(name, key).address + self.code.iota(CHUNK) * step
 
     def was_staged(self, chunk: Value) -> Value:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,7 +58,7 @@ def describe(q: Tensor, k: Tensor, v: Tensor, program: Program) -> tuple[str, st
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, program: Program, out: Tensor, lse: Tensor | None, stats: Tensor | None
+    q: Tensor, k: Any, v: Any, program: Program, out: Tensor, lse: Tensor | None, stats: Tensor | None
 ) -> None:
     program = plain.simplified(program, k.shape[2])
     if route := handover.route(q, k, v, program):

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from polyhead.cache.stored import Keys
 from polyhead.cuda import faults, launch, layout, tiles
 from polyhead.cuda.binding import bind
 from polyhead.cuda.kernels.arguments import Call, Schedule
@@ -19,10 +20,13 @@ _LEAST_TILES = 4  # For a split of the keys to be worth its partial result.
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, program: Program, out: Tensor, lse: Tensor | None, stats: Tensor | None
+    q: Tensor, k: Keys, v: Keys, program: Program, out: Tensor, lse: Tensor | None, stats: Tensor | None
 ) -> None:
-    inputs, kernel = (layout.aligned(q), layout.aligned(k), layout.aligned(v)), tiles.forward_kernel(q, k)
-    spec, call = bind(kernel, inputs, program)
+    q = layout.aligned(q)
+    if isinstance(k, Tensor) and isinstance(v, Tensor):  # A cache's rows always are aligned.
+        k, v = layout.aligned(k), layout.aligned(v)
+    kernel = tiles.forward_kernel(q, k)
+    spec, call = bind(kernel, (q, k, v), program)
     target = out if layout.is_aligned(out) else out.new_empty((*out.shape[:3], spec.v_dim))
     wanted = lse is not None or stats is not None
     if lse is None or stats is None:
@@ -31,20 +35,17 @@ def forward(
         )
         lse, stats = spare if lse is None else lse, spare if stats is None else stats
     (_prefill if kernel == "prefill" else _decode)(
-        *inputs, (layout.view(target), lse, stats, int(wanted)), spec, call
+        q, k, v, (layout.view(target), lse, stats, int(wanted)), spec, call
     )
     if target is not out:
         out.copy_(target[..., : out.shape[3]])
     faults.check(program, call.ticket)
 
 
-def _prefill(q: Tensor, k: Tensor, v: Tensor, results: Any, spec: Spec, call: Call) -> None:
-    sources = (
-        layout.source(q, spec.queries, spec),
-        layout.source(k, spec.keys, spec),
-        layout.source(v, spec.keys, spec),
-        (layout.view(k), layout.view(v)),
-    )
+def _prefill(q: Tensor, k: Any, v: Any, results: Any, spec: Spec, call: Call) -> None:
+    views = layout.keys(k, q), layout.keys(v, q)
+    tiled = (layout.source(k, spec.keys, spec), layout.source(v, spec.keys, spec)) if spec.tma else views
+    sources = (layout.source(q, spec.queries, spec), *tiled, views)
     for schedule in schedules(q, spec, call):
         programs, taken = call.batch * call.heads * schedule.tiles, schedule.table
         if spec.persistent:  # Programs that find no room start late and find no job, which is harmless.
@@ -52,7 +53,7 @@ def _prefill(q: Tensor, k: Tensor, v: Tensor, results: Any, spec: Spec, call: Ca
         launch.run(prefill_kernel, programs, (*sources, results, schedule, taken, call), spec)
 
 
-def _decode(q: Tensor, k: Tensor, v: Tensor, results: Any, spec: Spec, call: Call) -> None:
+def _decode(q: Tensor, k: Keys, v: Keys, results: Any, spec: Spec, call: Call) -> None:
     row_tiles, key_tiles = -(-call.group * call.queries // spec.queries), -(-call.keys // spec.keys)
     jobs = call.batch * k.shape[1] * row_tiles
     splits = count_splits(jobs, key_tiles, _RESIDENT * spec.key.card.processors)
@@ -60,7 +61,7 @@ def _decode(q: Tensor, k: Tensor, v: Tensor, results: Any, spec: Spec, call: Cal
     schedule = Schedule(new_table(q, max(jobs * splits * width, 1)), width, 0, row_tiles)
     shape = (call.batch, call.heads, call.queries * splits) if splits > 1 else (1, 1, 1)
     parts = layout.view(q.new_empty((*shape, PART_HEADER.value + spec.v_dim), dtype=torch.float32))
-    views = (layout.view(q), layout.view(k), layout.view(v))
+    views = (layout.view(q), layout.keys(k, q), layout.keys(v, q))
     launch.run(decode_kernel, jobs * splits, (*views, results, parts, splits, schedule, call), spec)
     if splits > 1:
         launch.run(merge_kernel, call.batch * call.heads * call.queries, (parts, splits, results, call), spec)

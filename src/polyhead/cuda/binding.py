@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from polyhead.cache.rows import ALIGNMENT, padded
+from polyhead.cache.stored import Stored
 from polyhead.cuda import faults, hardware, layout, tiles
-from polyhead.cuda.kernels.arguments import ALIGNMENT, Aligned, Call, Wide
+from polyhead.cuda.kernels.arguments import Aligned, Call, Wide
 from polyhead.cuda.lowering import Variant
 from polyhead.cuda.spec import Key, Spec, specialise
 from polyhead.cuda.widths import SHORT
@@ -56,20 +58,48 @@ def captured_values(program: Program, longest: int, coarse: bool) -> tuple[Varia
 
 
 def bind(
-    kernel: str, inputs: tuple[Tensor, ...], program: Program, slots: tuple[int, ...] | None = None
+    kernel: str, inputs: tuple[Any, ...], program: Program, slots: tuple[int, ...] | None = None
 ) -> tuple[Spec, Call]:
     """`inputs` are q, k, v and any other tensor that the kernel reads in tiles, all aligned."""
     q, _, v = inputs[:3]
     (batch, heads, queries, dim), (_, kv_heads, keys, v_dim) = q.shape, v.shape
+    stored = v.data.dtype if isinstance(v, Stored) else None
     card, coarse = hardware.card(q.device), q.dtype is not torch.float32
     variant, captured = captured_values(program, max(batch, heads, queries, keys), coarse)
     # Decoding is bound by memory either way, and descriptors cost the host time.
-    tma = card.hopper and coarse and not kernel.startswith("decode") and layout.describable(*inputs)
+    tma = (
+        card.hopper
+        and coarse
+        and not kernel.startswith("decode")
+        and stored is None
+        and layout.describable(*inputs)
+    )
     tf32 = not coarse and torch.backends.cuda.matmul.fp32_precision == "tf32"
     deterministic = slots is not None and torch.are_deterministic_algorithms_enabled()
-    sizes = tiles.choose(kernel, card, q.dtype, max(dim, v_dim), program.graph, bool(slots) + deterministic)
+    by_pages = stored is torch.int8 or (stored is not None and kernel == "prefill")
+    sizes = tiles.choose(
+        kernel,
+        card,
+        q.dtype,
+        max(dim, v_dim),
+        program.graph,
+        bool(slots) + deterministic + by_pages,
+    )
     spec = specialise(
-        Key(program.graph, variant, card, q.dtype, dim, v_dim, sizes, tma, tf32, slots, deterministic)
+        Key(
+            program.graph,
+            variant,
+            card,
+            q.dtype,
+            dim,
+            padded(v_dim),
+            sizes,
+            tma,
+            tf32,
+            slots,
+            deterministic,
+            stored,
+        )
     )
     scales = float(program.scale), float(program.keep_scale)
     return spec, Call(

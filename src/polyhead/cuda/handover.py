@@ -5,7 +5,7 @@ come up. Their log-sum-exp is stored as statistics with a sum of one, so either 
 either forward pass.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,8 +39,10 @@ def _regular(x: Tensor) -> bool:
     return 0 not in strides and not (by_batch | by_head | by_row | x.shape[3]) % 8 and not x.data_ptr() % 16
 
 
-def route(q: Tensor, k: Tensor, v: Tensor, program: Program) -> Route | None:
+def route(q: Tensor, k: Any, v: Any, program: Program) -> Route | None:
     if q.shape[2] < _LEAST_QUERIES or q.dtype is torch.float32 or q.shape[3] != v.shape[3]:
+        return None
+    if not isinstance(k, Tensor):  # They cannot read a cache's pages.
         return None
     causal = plain.causal_offset(program) == 0 and q.shape[2] == k.shape[2]
     if not (causal or plain.is_dense(program)) or not all(map(_regular, (q, k, v))):

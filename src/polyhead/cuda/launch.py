@@ -15,7 +15,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from polyhead.cuda.kernels.arguments import ALIGNMENT, Aligned, View, Wide
+from polyhead.cache.rows import ALIGNMENT
+from polyhead.cuda.kernels.arguments import Aligned, View, Wide
 from polyhead.cuda.kernels.language import INTERPRETED
 from polyhead.cuda.spec import Spec
 

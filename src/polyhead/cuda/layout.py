@@ -5,15 +5,13 @@ from typing import Any
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from polyhead.cuda.kernels.arguments import ALIGNMENT, View
+from polyhead.cache.rows import ALIGNMENT, padded
+from polyhead.cache.stored import Keys, Stored
+from polyhead.cuda.kernels.arguments import Paged, View
 from polyhead.cuda.kernels.memory import tile_width
 from polyhead.cuda.spec import Spec
 
 _LONGEST_STEP = 2**23  # From row to row. Offsets within a tile then fit in 32 bits.
-
-
-def aligned_size(size: int) -> int:
-    return size + -size % ALIGNMENT
 
 
 def _strides(x: Tensor) -> tuple[int, int, int]:
@@ -32,13 +30,21 @@ def aligned(x: Tensor) -> Tensor:
     """`x` or, if kernels cannot read it in place, a copy with its head size padded by zeros."""
     if is_aligned(x):
         return x
-    copy = x.new_zeros((*x.shape[:3], aligned_size(x.shape[3])))
+    copy = x.new_zeros((*x.shape[:3], padded(x.shape[3])))
     copy[..., : x.shape[3]] = x
     return copy
 
 
 def view(x: Tensor) -> View:
     return View(x, *_strides(x))
+
+
+def keys(x: Keys, like: Tensor) -> View | Paged:
+    """What `load_some` reads aligned keys or values from."""
+    if not isinstance(x, Stored):
+        return view(x)
+    table = x.contents.table
+    return Paged(view(x.data), table, table.shape[1], x.data.shape[2].bit_length() - 1, like)
 
 
 def describable(*tensors: Tensor) -> bool:

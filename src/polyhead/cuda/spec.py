@@ -28,6 +28,7 @@ class Key(NamedTuple):
     tf32: bool
     slots: tuple[int, ...] | None = None  # The captured tensors that get gradients. None in the forward pass.
     deterministic: bool = False
+    stored: torch.dtype | None = None  # That of the pages, if K and V lie in a cache.
 
 
 class Spec:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from polyhead.cache.stored import Keys
 from polyhead.cuda.hardware import A100, INTERPRETER, Card
 from polyhead.graph.nodes import Graph
 
@@ -60,7 +61,7 @@ TABLE: dict[tuple[str, str], dict[int, Tiles]] = {
 }
 
 
-def forward_kernel(q: Tensor, k: Tensor) -> str:
+def forward_kernel(q: Tensor, k: Keys) -> str:
     if q.shape[2] > _FEW:
         return "prefill"
     return "decode" if q.shape[1] // k.shape[1] * q.shape[2] <= _FEW else "decode_many"
@@ -89,7 +90,7 @@ def choose(
     kernel: str, card: Card, dtype: torch.dtype, head_size: int, graph: Graph, burdens: int = 0
 ) -> Tiles:
     """The table's tiles, with the side that the kernel loops over halved for each further need of registers:
-    a heavy graph and, as `burdens` of a backward pass, determinism and gradients for captured tensors."""
+    a heavy graph and, as `burdens`, a cache's pages, determinism and gradients for captured tensors."""
     row = TABLE.get((kernel, _family(card, dtype))) or TABLE[kernel, "ampere"]
     tiles = next(tiles for largest, tiles in row.items() if head_size <= largest)
     if kernel == "prefill" and _by_distance(graph):

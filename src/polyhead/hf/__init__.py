@@ -12,8 +12,9 @@ except ModuleNotFoundError as error:
 
 from polyhead.hf.attend import attend
 from polyhead.hf.build_mask import build_mask
+from polyhead.hf.cache import Cache
 
-__all__ = ["NAME", "register"]
+__all__ = ["NAME", "Cache", "register"]
 
 NAME = "polyhead"
 

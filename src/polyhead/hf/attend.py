@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from polyhead import attention, masks, scores
-from polyhead.hf.lazy_mask import LazyMask
+from polyhead.hf.cache import in_place
+from polyhead.hf.lazy import Lazy
 
 # Models hand all their keyword arguments down, `labels` and `use_cache` too, so unknown ones must pass.
 # These are the ones that would change the result.
@@ -52,10 +53,10 @@ def attend(
     sizes = query.shape[0], query.shape[2], key.shape[2]
     mask: Any = None
     bias, q_offset = position_bias, None
-    if isinstance(attention_mask, LazyMask):
-        structure = attention_mask.structure
+    if isinstance(attention_mask, Lazy):
+        structure = attention_mask.source
         if structure.built is None and structure.sizes == sizes:
-            mask, q_offset = structure.rule, structure.q_offset
+            mask, q_offset = structure.rule, structure.q_offset or 0  # Its functions count from row 0.
         else:
             mask, bias = _from_tensor(structure.dense(), bias)
     elif attention_mask is not None:
@@ -65,10 +66,11 @@ def attend(
         mask = _from_flags(causal, sliding_window, *sizes[1:])
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         mask = _both(_packing(cu_seq_lens_q, cu_seq_lens_k, *sizes), mask)
+    k, v = in_place(key, value)
     out = attention(
         query,
-        key,
-        value,
+        k,
+        v,
         mask=mask,
         bias=bias,
         score_mod=None if softcap is None else scores.softcap(softcap),

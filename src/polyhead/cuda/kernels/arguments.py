@@ -2,15 +2,13 @@
 
 from typing import Any, NamedTuple
 
-ALIGNMENT = 8  # Elements. Rows that start at such multiples can be read 16 bytes at a time.
-
 
 class Wide(tuple[Any, ...]):
     """Values whose integers have 64 bits. Elsewhere they have 32."""
 
 
 class Aligned(tuple[Any, ...]):
-    """Values whose tensors start at a multiple of 16 bytes and whose integers are multiples of ALIGNMENT."""
+    """Values whose tensors start at a multiple of 16 bytes and whose integers are multiples of 8."""
 
 
 class View(NamedTuple):
@@ -20,6 +18,16 @@ class View(NamedTuple):
     by_batch: Any
     by_head: Any
     by_row: Any
+
+
+class Paged(NamedTuple):
+    """Keys or values in a cache. The batch dimension of `view` counts its pages."""
+
+    view: View
+    table: Any  # For each batch row, `width` page numbers.
+    width: Any
+    bits: Any  # Of the size of a page.
+    like: Any  # A tensor of the dtype that integers stand for.
 
 
 class Call(NamedTuple):

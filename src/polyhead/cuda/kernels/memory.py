@@ -3,7 +3,10 @@
 import triton
 import triton.language as tl
 
+from polyhead.cuda.kernels.arguments import Paged
 from polyhead.cuda.kernels.language import convert, inline
+
+_PAGED_FIELDS = tl.constexpr(len(Paged._fields))
 
 
 @triton.constexpr_function
@@ -31,11 +34,28 @@ def store_rows(pointers: tl.tensor, real: tl.tensor, tile: tl.tensor, dim: tl.co
 
 
 @inline
+def _load_paged(
+    x: tl.tuple, b: tl.tensor, h: tl.tensor, slots: tl.tensor, wanted: tl.tensor, dim: tl.constexpr
+) -> tl.tensor:
+    pages = tl.load(x.table + b.to(tl.int64) * x.width + (slots >> x.bits), wanted, other=0)
+    pointers = row_pointers(x.view, pages, h, slots - ((slots >> x.bits) << x.bits))
+    tile = load_rows(pointers, wanted, dim)
+    if tile.dtype == tl.int8:
+        steps = tl.load((pointers + dim).to(tl.pointer_type(tl.float32)), wanted, other=0.0)
+        tile = convert(tile.to(tl.float32) * steps[:, None], x.like.dtype.element_ty)
+    return tile
+
+
+@inline
 def load_some(x: tl.tuple, at: tl.tuple, wanted: tl.tensor, dim: tl.constexpr) -> tl.tensor:
-    """Of the rows of a view from `at`, a batch row, head and row, those that are `wanted`."""
+    """Of the rows of a view or of pages from `at`, a batch row, head and row, those that are `wanted`."""
     b, h, start = at
-    steps = tl.arange(0, wanted.shape[0]) * x.by_row.to(tl.int32)
-    return load_rows(row_pointers(x, b, h, start) + steps, wanted, dim)
+    if len(x) == _PAGED_FIELDS:
+        tile = _load_paged(x, b, h, start + tl.arange(0, wanted.shape[0]), wanted, dim)
+    else:
+        steps = tl.arange(0, wanted.shape[0]) * x.by_row.to(tl.int32)
+        tile = load_rows(row_pointers(x, b, h, start) + steps, wanted, dim)
+    return tile
 
 
 @inline

@@ -1,0 +1,64 @@
+"""What a cache hands to `attention` in the place of k and v."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from polyhead.cache import rows
+
+
+class Contents(NamedTuple):
+    """Where the keys and values of some sequences lay at one moment."""
+
+    table: Tensor  # (batch, pages), int32. Rows are filled up with page 0.
+    starts: list[int]  # For each sequence, the position in its first slot.
+    lengths: list[int]
+    ends: list[
+        int
+    ]  # The position after that of its last query, which lies in the padding of a ragged append.
+    window: int | None
+    pool: Any  # All this holds while the pool's `changes` stay as they are.
+    changes: int
+
+    @property
+    def current(self) -> bool:
+        return bool(self.pool.changes == self.changes)
+
+    def check_current(self) -> None:
+        if not self.current:
+            raise RuntimeError("the cache has changed since it gave out k and v: get them anew from `read()`")
+
+
+class Stored:
+    """The keys or the values in a cache. `shape` is (batch, kv_heads, slots, dim), where the slots are those
+    of the sequence that holds the most. Slot s of sequence b is row `s % page_size` of `data[table[b, s //
+    page_size]]`, in the format of `polyhead.cache.rows`."""
+
+    layout = torch.strided
+
+    def __init__(
+        self, data: Tensor, shape: torch.Size, dtype: torch.dtype, contents: Contents, given: Tensor | None
+    ) -> None:
+        self.data = data  # (pages, kv_heads, page_size, row)
+        self.shape, self.dtype, self.device = shape, dtype, data.device
+        self.contents = contents
+        self.given = given  # The tensor that was appended, if that is all there is.
+
+    def numel(self) -> int:
+        return self.shape.numel()
+
+    def dense(self) -> Tensor:
+        """A copy of the slots. Those past a sequence's end hold anything."""
+        self.contents.check_current()
+        gathered = self.data.transpose(0, 1)[:, self.contents.table].flatten(2, 3).transpose(0, 1)
+        return rows.decode(gathered[:, :, : self.shape[2]], self.shape[3], self.dtype)
+
+
+Keys: TypeAlias = Tensor | Stored  # Or values.
+
+
+def on_device(numbers: list[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A tensor of these numbers, without waiting for the device."""
+    tensor = torch.tensor(numbers, dtype=dtype, device="cpu")
+    return tensor if device.type == "cpu" else tensor.to(device, non_blocking=device.type == "cuda")
