@@ -9,19 +9,20 @@ import typer
 from harness import Targets, medians
 
 import polyhead as ph
+from polyhead.cache.kv_cache import PAGE_SIZE
 
-_HEADS, _PAGE, _SECONDS = 32, 64, 6.0
+_HEADS, _SECONDS = 32, 6.0
 
 
 def scattered(k: torch.Tensor, v: torch.Tensor, int8: bool) -> ph.KVCache:
     """A cache whose sequences took their pages in a random order, as they do in a busy server."""
     batch, _, tokens, _ = k.shape
-    cache = ph.KVCache(int8=int8, page_size=_PAGE, capacity=batch * (tokens + 2 * _PAGE))
-    turns = [cache.add() for _ in range(batch)] * -(-tokens // _PAGE)
+    cache = ph.KVCache(int8=int8, capacity=batch * (tokens + 2 * PAGE_SIZE))
+    turns = [cache.add() for _ in range(batch)] * -(-tokens // PAGE_SIZE)
     random.Random(0).shuffle(turns)
     for row in turns:
         start = cache.lengths[row]
-        cache.select([row]).append(*(x[row : row + 1, :, start : start + _PAGE] for x in (k, v)))
+        cache.select([row]).append(*(x[row : row + 1, :, start : start + PAGE_SIZE] for x in (k, v)))
     return cache
 
 

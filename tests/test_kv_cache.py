@@ -50,15 +50,8 @@ def test_a_window_takes_constant_memory_even_after_a_long_prompt():
 
 def test_int8_takes_little_more_than_a_byte_an_element():
     cache = ph.KVCache(int8=True)
-    cache.append(*torch.randn(2, 1, 2, 64, 128))
-    assert cache.nbytes == 2 * 2 * 64 * (128 + 8)
-
-
-def test_int8_keeps_zeros_and_passes_nan_on():
-    k, v, cache = K.clone(), V.clone(), ph.KVCache(int8=True)
-    k[0], v[0], v[1, 0, 7, 3] = 0, 0, math.nan
-    out = ph.attention(Q, *cache.append(k, v))
-    assert not out[0].any() and out[1, :2].isnan().all() and out[1, 2:].isfinite().all()
+    cache.append(*torch.randn(2, 1, 2, 256, 128))
+    assert cache.nbytes == 2 * 2 * 256 * (128 + 8)
 
 
 def test_a_full_cache_raises_and_keeps_its_contents():

@@ -111,3 +111,21 @@ def test_sinks_and_an_offset_of_ones_own(backend):
     seen = (j <= i) & (j < torch.tensor([37, 20], device=backend).view(-1, 1, 1, 1))
     out = ph.attention(q, *cache.read(), mask=masks.causal(), sinks=sinks, q_offset=18)
     assert_formula(out, q, k, v, seen=seen, sinks=sinks)
+
+
+@pytest.mark.parametrize("dim", [8, large(512)])
+def test_int8_at_the_ends_of_its_range(backend, dim):
+    q, k, v = inputs(backend, torch.bfloat16, batch=1, heads=3, queries=1, keys=300, dim=dim)
+    q[:, 0], k[:, 0, :150] = 1, 1  # The largest sum of integers.
+    k[:, 1, 0], v[:, 1, 0] = q[:, 1, 0] * (9 / dim**0.5), 1e-3  # A sink, beside many small weights.
+    q[:, 2], v[:, 2] = q[:, 2] * 1e-20, v[:, 2] * torch.logspace(-3, 1, 300).to(v)[:, None]
+    out = ph.attention(q, *ph.KVCache(int8=True).append(k, v))
+    assert_formula(out, q, as_stored(k, True), as_stored(v, True))
+
+
+@pytest.mark.parametrize("where", [0, 1, 2], ids=["q", "k", "v"])
+def test_int8_keeps_zeros_and_passes_nan_on(backend, where):
+    q, k, v = tensors = inputs(backend, torch.bfloat16, heads=1, queries=1, keys=40)
+    k[0], v[0], tensors[where][1, 0, -1, 3] = 0, 0, torch.nan
+    out = ph.attention(q, *ph.KVCache(int8=True).append(k, v))
+    assert not out[0].any() and out[1].isnan().all()

@@ -3,7 +3,8 @@
 import llvmlite.binding as llvm
 import pytest
 import torch
-from checks import check, every_dtype, indices, inputs, randn
+from caches import as_stored
+from checks import assert_formula, check, every_dtype, indices, inputs, randn
 
 import polyhead as ph
 from polyhead.cpu import isa, jit, limits
@@ -76,3 +77,12 @@ def test_limits_are_measured(monkeypatch):
     monkeypatch.setattr(limits, "_BYTES", 2**24)
     assert 0 < limits.peak_flops(torch.bfloat16) < 1e15
     assert 0 < limits.read_bandwidth() < 1e14
+
+
+@pytest.mark.parametrize("record", [*HERE, LIKE_NEON], ids=lambda record: record.name)
+@pytest.mark.parametrize("queries", [3, 20])
+def test_each_instruction_set_reads_int8(use_isa, record, queries):
+    use_isa(record)
+    q, k, v = inputs(dtype=torch.bfloat16, heads=4, kv_heads=2, queries=queries, keys=149, dim=37, v_dim=70)
+    out = ph.attention(q, *ph.KVCache(int8=True, page_size=16).append(k, v))
+    assert_formula(out, q, as_stored(k, True), as_stored(v, True))

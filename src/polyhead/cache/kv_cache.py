@@ -13,6 +13,7 @@ from polyhead.cache.pool import Form, Pool
 from polyhead.cache.stored import Contents, Stored
 
 _Counts = Sequence[int] | Tensor
+PAGE_SIZE = 256  # A CPU reads on past the end of a page, which wastes a fifth of its time on pages of 64.
 _LEAST_PAGE = 16  # Kernels look up one page for so many keys.
 
 
@@ -40,7 +41,7 @@ class KVCache:
         history: int = 0,
         capacity: int | None = None,
         int8: bool = False,
-        page_size: int = 64,
+        page_size: int = PAGE_SIZE,
     ) -> None:
         self._window = (
             None if window is None else min(validate.positive("window", window), validate.MAX_LENGTH)

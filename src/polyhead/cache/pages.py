@@ -81,12 +81,12 @@ class Pages:
                 used += 1
         return used
 
-    def extend(self, tokens: Tokens, count: int, copies: list[tuple[int, int]]) -> list[int]:
-        """The slots for `count` more tokens. `copies` gets the pages, from and to, to copy first."""
+    def extend(self, tokens: Tokens, count: int, copies: list[tuple[int, int, int]]) -> list[int]:
+        """The slots for `count` more tokens. `copies` gets what to copy first: from, to, how many."""
         if tokens.length % self.size and self._users[shared := tokens.pages[-1]] > 1:
             self._release([shared])
             tokens.pages[-1] = self._take()
-            copies.append((shared, tokens.pages[-1]))
+            copies.append((shared, tokens.pages[-1], tokens.length % self.size))
         slots: list[int] = []
         while len(slots) < count:
             filled = (tokens.length + len(slots)) % self.size

@@ -9,6 +9,7 @@ from torch import Tensor
 from polyhead.cache import rows
 from polyhead.cache.pages import Pages, Tokens
 from polyhead.cache.stored import on_device
+from polyhead.huge_pages import in_huge_pages
 
 
 class CacheFullError(RuntimeError):
@@ -55,12 +56,12 @@ class Pool:
             pages.forget(tokens, kept)
         if fresh:
             self._move_to(fresh, count)
-        copies: list[tuple[int, int]] = []
+        copies: list[tuple[int, int, int]] = []
         slots = [slot for tokens, n in appends for slot in pages.extend(tokens, n, copies)]
         index = on_device(slots, torch.int64, form.device)
         for data, by_slot, x in zip(self.data, self._slots, encoded, strict=True):
-            for source, target in copies:
-                data[target] = data[source]
+            for source, target, filled in copies:
+                data[target, :, :filled] = data[source, :, :filled]
             by_slot.index_copy_(1, index, x)
 
     def _pages_for(self, needed: int) -> int:
@@ -98,6 +99,7 @@ class Pool:
 
 
 def _room(like: Tensor, slots: int) -> Tensor:
-    # A CPU touches no memory before it is used. A GPU's kernels are slower beside NaN, even hidden ones.
+    shape = like.shape[0], slots, like.shape[2]
     with torch.inference_mode(False):  # An inference tensor could not be appended to outside that mode.
-        return (like.new_empty if like.is_cpu else like.new_zeros)((like.shape[0], slots, like.shape[2]))
+        # A CPU touches no memory before it is used. A GPU's kernels are slower beside NaN, even hidden ones.
+        return in_huge_pages(like.new_empty(shape)) if like.is_cpu else like.new_zeros(shape)

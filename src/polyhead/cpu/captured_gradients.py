@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from polyhead.cpu import memory
 from polyhead.cpu.bindings import ALL_AXES, owns_rows
 from polyhead.graph.gradient import differentiate
 from polyhead.graph.program import Program
+from polyhead.huge_pages import in_huge_pages
 
 
 class CapturedGradients:
@@ -30,7 +30,7 @@ class CapturedGradients:
         for slot, x in self._tensors.items():
             if slot in self._axes:
                 dtype = x.dtype if self._axes[slot] == ALL_AXES else torch.float32
-                total = memory.in_huge_pages(x.new_empty(x.shape, dtype=dtype)).zero_()
+                total = in_huge_pages(x.new_empty(x.shape, dtype=dtype)).zero_()
                 words.append(total.data_ptr())
             else:
                 total = self._tables[start : start + x.numel()].view(x.shape)

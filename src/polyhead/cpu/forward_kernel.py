@@ -7,6 +7,7 @@ from typing import Any
 from polyhead.cpu import kernel, lanes, maths
 from polyhead.cpu.arguments import BLOCK, FORWARD, PITCH, stats_width
 from polyhead.cpu.code import Code
+from polyhead.cpu.integer_decode import IntegerDecode
 from polyhead.cpu.kernel import Worker
 from polyhead.cpu.layouts import Decode, Prefill
 from polyhead.cpu.operands import Format, Matrix
@@ -23,7 +24,8 @@ def build(code: Code, layout: str, dtype: str, dim: int, v_dim: int, storage: st
 def _forward(worker: Worker, layout: str, dtype: str, dim: int, v_dim: int, storage: str) -> None:
     code, form = worker.code, Format(worker.code, dtype)
     job = Job(worker, form, layout, Storage(worker, form, dim, v_dim, storage))
-    products = Prefill(job, dim, v_dim) if layout == "prefill" else Decode(job, dim, v_dim)
+    few_rows = IntegerDecode if storage == "int8" and form.pairs else Decode
+    products = Prefill(job, dim, v_dim) if layout == "prefill" else few_rows(job, dim, v_dim)
     queries, scores = Matrix(worker, job.most_rows, form.words(dim)), job.scores()
     softmax = _RunningSoftmax(job, v_dim)
 
@@ -32,6 +34,7 @@ def _forward(worker: Worker, layout: str, dtype: str, dim: int, v_dim: int, stor
         with code.loop(0, job.rows) as row:
             queries.stage(form, row, job.row("q", row), dim)
             softmax.reset(row)
+        products.start(queries)
 
         start = index % worker.splits * worker.split_keys
         with job.each_block(start, code.min(start + worker.split_keys, worker.keys)) as block:

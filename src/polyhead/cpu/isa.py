@@ -15,7 +15,7 @@ class InstructionSet(NamedTuple):
     lanes: int  # Floats in a register.
     tile: tuple[int, int]  # The GEMM's accumulators: rows, and registers a row.
     scalef: bool = False  # Instructions that split off a fraction and multiply by a power of two.
-    pair_dot: bool = False  # A dot product of bfloat16 pairs.
+    pair_dot: bool = False  # Dot products of bfloat16 pairs, and of 16-bit integer pairs.
 
 
 LACKING = "this CPU has neither AVX2 nor NEON"
@@ -27,7 +27,13 @@ INSTRUCTION_SETS = {
     isa.name: isa
     for isa in (
         InstructionSet(
-            "avx512_bf16", "x86_64", (*_AVX512, "avx512bf16"), 16, (6, 4), scalef=True, pair_dot=True
+            "avx512_bf16",
+            "x86_64",
+            (*_AVX512, "avx512bf16", "avx512vnni"),
+            16,
+            (6, 4),
+            scalef=True,
+            pair_dot=True,
         ),
         InstructionSet("avx512", "x86_64", _AVX512, 16, (6, 4), scalef=True),
         InstructionSet("avx2", "x86_64", _AVX2, 8, (6, 2)),

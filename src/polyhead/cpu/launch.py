@@ -18,6 +18,7 @@ from polyhead.cpu.schedule import Sizes
 from polyhead.cpu.threads import team
 from polyhead.graph.nodes import parse
 from polyhead.graph.program import Program, division_error, index_error
+from polyhead.huge_pages import in_huge_pages
 from polyhead.operators import new_output
 
 
@@ -117,7 +118,7 @@ def forward(
         *k.stride(),
         v.data_ptr(),
         *v.stride(),
-        memory.in_huge_pages(out).data_ptr(),
+        in_huge_pages(out).data_ptr(),
         *out.stride(),
         0 if stats is None else stats.data_ptr(),
         0 if lse is None else lse.data_ptr(),
@@ -163,13 +164,13 @@ def _backward(
     jobs = schedule.with_verdicts(jobs, sizes, "backward", program.graph)
     tables, described = captured.allocate(jobs.threads * own.table_size)
     sums = q.new_empty(own.slots * sizes.keys * (sizes.dim + sizes.v_dim + 2 * CHUNK), dtype=torch.float32)
-    grads = [memory.in_huge_pages(new_output(x, x)) for x in (q, k, v)]
+    grads = [in_huge_pages(new_output(x, x)) for x in (q, k, v)]
     arguments = BACKWARD.pack(
         program.scale,
         program.keep_scale,
         *[word for x in (*strided, *grads) for word in (x.data_ptr(), *x.stride())],
         *[0 if x is None else x.data_ptr() for x in by_row],
-        memory.in_huge_pages(sums).data_ptr(),
+        in_huge_pages(sums).data_ptr(),
         tables,
     )
     kernel = _kernel("backward", q.dtype, sizes.dim, sizes.v_dim)

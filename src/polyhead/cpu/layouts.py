@@ -1,7 +1,6 @@
 """The forward kernel's two matrix products, arranged for many rows and for few."""
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -62,7 +61,17 @@ def over_keys(
     )
 
 
-class Prefill:
+class Products:
+    """A layout has `score` and `attend`, and may prepare for them."""
+
+    def start(self, queries: Matrix) -> None:
+        """At the start of a job, whose queries have been staged."""
+
+    def enter(self, block: Block) -> None:
+        """Before the tiles of a block."""
+
+
+class Prefill(Products):
     """Many rows: arithmetic is the limit, so each block of K and V is staged in the GEMM's best form."""
 
     def __init__(self, job: Job, dim: int, v_dim: int) -> None:
@@ -92,16 +101,13 @@ class Prefill:
         over_keys(tile, weights, self._values, accumulate, self._ahead)
 
 
-class Decode:
+class Decode(Products):
     """Few rows: memory is the limit, so K and V are used straight from where they lie, in order."""
 
     def __init__(self, job: Job, dim: int, v_dim: int) -> None:
         self._code, self._form, self._dim, self._v_dim = job.code, job.form, dim, v_dim
         self._columns = job.form.registers(v_dim)
         self._ahead = {name: read_ahead.JustAhead(job, name) for name in "kv"}
-
-    def enter(self, block: Block) -> None:
-        """Nothing is staged, and each load fetches ahead for itself."""
 
     def score(self, tile: Tile, queries: Matrix, scores: Matrix) -> None:
         """Dot products with the head dimension in the lanes, a register's worth of them summed at once."""
@@ -129,7 +135,7 @@ class Decode:
                                 total.set(form.dot(x, queries.get(row + r, (first + d) // step), total.get()))
 
                 code.in_steps(0, self._dim, [_RUN * step], add_run)
-                found = lanes.fold_each([total.get() for total in sums], operator.add)
+                found = lanes.fold_each([total.get() for total in sums], form.add)
                 for r in range(tall):
                     scores.row(row + r)[key] = found.shuffle(range(r * wide, (r + 1) * wide))
 
@@ -153,8 +159,13 @@ class Decode:
         whole = self._v_dim // code.lanes // code.isa.tile[1] * code.isa.tile[1]
         stop = tile.keys[1] // form.per_word
         with code.loop(tile.keys[0] // form.per_word, stop, CHUNK) as t:
+            depth = (t, code.min(t + CHUNK, stop))
+            left, finish = self._sides(tile, weights, sums, depth)
             for span in ((0, whole), (whole, self._columns)):
-                depth = (t, code.min(t + CHUNK, stop))
-                gemm(
-                    code, form.dot, (0, tile.rows), span, depth, weights.word, values, sums.add, (4, 3, 2, 1)
-                )
+                gemm(code, form.dot, (0, tile.rows), span, depth, left, values, finish, (4, 3, 2, 1))
+
+    def _sides(
+        self, tile: Tile, weights: Matrix, sums: Matrix, depth: tuple[Value, Value]
+    ) -> tuple[Any, Any]:
+        """The `left` and `finish` of the product over these words of the weights."""
+        return weights.word, sums.add

@@ -4,6 +4,7 @@ An operand is made of 32-bit words: a float32 each or, with the pair dot product
 neighbours along the sum. Staging a few rows at a time keeps them in the cache whatever their strides.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from polyhead.cpu.gemm import Dot
 from polyhead.cpu.kernel import Worker
 from polyhead.cpu.values import F32, Pointer, Value, bits_of
 
-Source = Callable[[Any], Pointer]  # The address of the row with this number.
+Source = Callable[[Any], Any]  # The row with this number: a pointer, or what loads like one.
 
 
 class Format:
@@ -26,6 +27,7 @@ class Format:
         self.itemsize = bits_of(self.stored) // 8
         self.per_word = 2 if self.pairs else 1
         self.dot: Dot = lanes.pair_dot if self.pairs else code.fma
+        self.add: Callable[[Value, Value], Value] = operator.add  # For the sums that `dot` gives.
         self.degree = {"bfloat16": 3, "float16": 4, "float32": 5}[dtype]  # Of exp2, to match the rounding.
 
     def words(self, size: int) -> int:

@@ -37,15 +37,15 @@ class _Scaled:
     """A row of integers that loads as the floats that they stand for."""
 
     def __init__(self, form: Format, row: Pointer, step: Value) -> None:
-        self._form, self._row, self._step = form, row, step
+        self._form, self.integers, self.step = form, row, step
 
     def __add__(self, offset: Any) -> "_Scaled":
-        return _Scaled(self._form, self._row + offset, self._step)
+        return _Scaled(self._form, self.integers + offset, self.step)
 
     def load(self, offset: Any, width: int, count: int) -> Value:
         code = self._form.code
         parts = [
-            self._row.load(offset + at, code.lanes, count - at).to(F32) * self._step
+            self.integers.load(offset + at, code.lanes, count - at).to(F32) * self.step
             for at in range(0, width, code.lanes)
         ]
         return lanes.narrow_two(*parts) if self._form.pairs else parts[0]

@@ -10,7 +10,7 @@ from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
 from polyhead import modes
-from polyhead.cache.kv_cache import KVCache
+from polyhead.cache.kv_cache import PAGE_SIZE, KVCache
 from polyhead.cache.stored import Keys, Stored
 from polyhead.hf.lazy import Lazy, densified, lazy
 from polyhead.validate import MAX_LENGTH
@@ -31,7 +31,7 @@ class Cache(DynamicCache):
         *,
         capacity: int | None = None,
         int8: bool = False,
-        page_size: int = 64,
+        page_size: int = PAGE_SIZE,
     ) -> None:
         super().__init__(config=config)
         new_layer: Any = functools.partial(_Layer, capacity=capacity, int8=int8, page_size=page_size)
