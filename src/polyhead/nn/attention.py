@@ -1,0 +1,213 @@
+"""Multi-head attention as a layer: projections around `polyhead.attention`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from polyhead import masks, modes, validate
+from polyhead.cache.kv_cache import KVCache
+from polyhead.functional import attention
+from polyhead.masks import MaskLike
+from polyhead.nn.shapes import check_shape, merge_heads, split_heads
+from polyhead.nn.undo import undone_on_error
+from polyhead.scores import ScoreLike
+
+
+class Attention(nn.Module):
+    """`out(concat(head_1, ..., head_h))` (Vaswani et al., 2017), on (batch, length, dim) tensors.
+
+    Self-attention has one projection, `qkv`, whose rows are Q's heads, then K's, then V's. Cross-attention
+    has two, `q` and `kv`.
+
+    Args:
+        kv_heads: Divides `heads`. By default as many (MHA); fewer make GQA, and one makes MQA.
+        head_dim: By default `dim // heads`.
+        context_dim: The width of the context. Giving it makes this a cross-attention layer.
+        bias: Whether the projections to Q, K and V have biases.
+        out_bias: Whether the output's projection has one. By default as `bias`.
+        scale: By default `head_dim ** -0.5`.
+        dropout: The probability of dropping a weight, in training only.
+        q_norm: Applied to Q's heads, (batch, heads, length, head_dim): `nn.RMSNorm(head_dim)` for QK-norm.
+        k_norm: The same for K's.
+        rotary: Applied after the norms: a `RotaryEmbedding`, or any `(q, k, positions) -> (q, k)`.
+        gated: Multiplies the heads' outputs by `sigmoid(gate(x))`, feature by feature.
+        pair_dim: The width of `pair`, which is projected to one bias a head.
+
+    Attributes:
+        head_gates: None, or a tensor of shape (heads,) or (batch, heads) that multiplies each head's output.
+            A zero ablates a head, and the gradient at one measures its importance (Michel et al., 2019).
+            It is in the state dict only if it is a parameter.
+    """
+
+    head_gates: Tensor | None
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        kv_heads: int | None = None,
+        *,
+        head_dim: int | None = None,
+        context_dim: int | None = None,
+        bias: bool = True,
+        out_bias: bool | None = None,
+        scale: float | None = None,
+        dropout: float = 0.0,
+        q_norm: Callable[[Tensor], Tensor] | None = None,
+        k_norm: Callable[[Tensor], Tensor] | None = None,
+        rotary: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None,
+        gated: bool = False,
+        pair_dim: int | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.dim, self.heads = validate.positive("dim", dim), validate.positive("heads", heads)
+        self.kv_heads = self.heads if kv_heads is None else validate.positive("kv_heads", kv_heads)
+        if heads % self.kv_heads:
+            raise ValueError(f"kv_heads is {kv_heads}, expected a divisor of heads = {heads}")
+        if head_dim is None and dim % heads:
+            raise ValueError(f"dim is {dim}, expected a multiple of heads = {heads}, or else a head_dim")
+        self.head_dim = validate.positive("head_dim", dim // heads if head_dim is None else head_dim)
+        if self.head_dim > validate.MAX_HEAD_SIZE:
+            raise ValueError(f"head_dim is {self.head_dim}, expected at most {validate.MAX_HEAD_SIZE}")
+        self.context_dim = None if context_dim is None else validate.positive("context_dim", context_dim)
+        self.pair_dim = None if pair_dim is None else validate.positive("pair_dim", pair_dim)
+        self.scale = None if scale is None else validate.scale(scale)
+        self.dropout = validate.dropout(dropout)
+        for name, hook in (("q_norm", q_norm), ("k_norm", k_norm), ("rotary", rotary)):
+            if hook is not None and (not callable(hook) or isinstance(hook, type)):
+                raise TypeError(f"{name} is {hook!r}, expected a module or a function")
+        if rotary is not None and context_dim is not None:
+            raise ValueError("rotary is given with context_dim, expected it in self-attention only")
+
+        like: dict[str, Any] = {"device": device, "dtype": dtype}
+        q_width, kv_width = self.heads * self.head_dim, 2 * self.kv_heads * self.head_dim
+        if context_dim is None:
+            self.qkv = nn.Linear(dim, q_width + kv_width, bias, **like)
+        else:
+            self.q = nn.Linear(dim, q_width, bias, **like)
+            self.kv = nn.Linear(context_dim, kv_width, bias, **like)
+        self.q_norm, self.k_norm, self.rotary = q_norm, k_norm, rotary
+        self.pair_bias = None if pair_dim is None else nn.Linear(pair_dim, heads, bias=False, **like)
+        self.gate = nn.Linear(dim, q_width, **like) if gated else None
+        self.out = nn.Linear(q_width, dim, bias if out_bias is None else out_bias, **like)
+        self.register_buffer("head_gates", None, persistent=False)
+
+    def forward(
+        self,
+        x: Tensor,
+        context: Tensor | None = None,
+        *,
+        mask: "MaskLike | None" = None,
+        bias: Tensor | None = None,
+        score_mod: "ScoreLike | None" = None,
+        pair: Tensor | None = None,
+        positions: Tensor | None = None,
+        lengths: Tensor | Sequence[int] | None = None,
+        cache: KVCache | None = None,
+    ) -> Tensor:
+        """(batch, queries, dim) in and out. `mask`, `bias` and `score_mod` are those of `attention`.
+
+        Args:
+            context: (batch, keys, context_dim), for cross-attention.
+            pair: ([batch,] queries, keys, pair_dim).
+            positions: For `rotary`: ([batch,] queries). By default a row counts on from its cached tokens.
+            lengths: In a batch that is padded on the right, each row's number of real tokens: those of
+                `context` if there is one, else those of `x`.
+            cache: Self-attention appends to it. Cross-attention fills it from `context` in the first call,
+                and later calls give no context. A call that raises leaves it with the tokens it had.
+        """
+        self._check(x, pair, positions)
+        with undone_on_error(cache=cache):
+            if cache is not None and cache.lengths and len(cache.lengths) != x.shape[0]:
+                raise ValueError(f"x has {x.shape[0]} rows, expected the cache's {len(cache.lengths)}")
+            if self.context_dim is None:
+                q, k, v = self._own_heads(x, context, positions, lengths, cache)
+            else:
+                q, k, v = self._cross_heads(x, context, lengths, cache)
+            if lengths is not None and cache is None:
+                real = _padding(lengths, k)
+                mask = real if mask is None else real & mask
+            if self.pair_bias is not None:
+                self._check_pair(pair, x, k.shape[2] if cache is None else None)
+                by_pair = self.pair_bias(pair).movedim(-1, -3).contiguous()
+                bias = by_pair if bias is None else by_pair + bias
+
+            dropout = self.dropout if self.training else 0.0
+            out = attention(
+                q, k, v, mask=mask, bias=bias, score_mod=score_mod, scale=self.scale, dropout=dropout
+            )
+            if self.head_gates is not None:
+                out = (out * self.head_gates[..., None, None]).to(out.dtype)
+            out = merge_heads(out)
+            return self.out(out if self.gate is None else out * self.gate(x).sigmoid())
+
+    def _check(self, x: Tensor, pair: Tensor | None, positions: Tensor | None) -> None:
+        check_shape("x", x, {"batch": None, "length": None, "dim": self.dim})
+        if pair is not None and self.pair_dim is None:
+            raise ValueError("pair is given, expected none: the layer was built without pair_dim")
+        if positions is not None and self.rotary is None:
+            raise ValueError("positions is given, expected none: the layer was built without rotary")
+        if self.head_gates is not None:
+            forms = {"heads": self.heads}, {"batch": x.shape[0], "heads": self.heads}
+            check_shape("head_gates", self.head_gates, *forms)
+
+    def _check_pair(self, pair: Tensor | None, x: Tensor, keys: int | None) -> None:
+        plane = {"queries": x.shape[1], "keys": keys, "pair_dim": self.pair_dim}
+        check_shape("pair", pair, plane, {"batch": x.shape[0], **plane}, {"batch": 1, **plane})
+
+    def _own_heads(
+        self, x: Tensor, context: Tensor | None, positions: Tensor | None, lengths: Any, cache: KVCache | None
+    ) -> tuple[Tensor, Any, Any]:
+        if context is not None:
+            raise ValueError("context is given, expected none: for cross-attention, build with context_dim")
+        q, k, v = split_heads(self.qkv(x), self.head_dim, self.heads, self.kv_heads, self.kv_heads)
+        q, k = _normed(q, self.q_norm), _normed(k, self.k_norm)
+        if self.rotary is not None:
+            q, k = self.rotary(q, k, _next_positions(x, cache) if positions is None else positions)
+        return (q, k, v) if cache is None else (q, *cache.append(k, v, lengths))
+
+    def _cross_heads(
+        self, x: Tensor, context: Tensor | None, lengths: Any, cache: KVCache | None
+    ) -> tuple[Tensor, Any, Any]:
+        (q,) = split_heads(self.q(x), self.head_dim, self.heads)
+        q = _normed(q, self.q_norm)
+        if cache is not None and (any(cache.lengths) or (cache.lengths and context is None)):
+            if context is not None or lengths is not None:
+                raise ValueError(
+                    "context or its lengths are given, expected neither: the cache has a context"
+                )
+            return q, *cache.read()
+        check_shape(
+            "context", context, {"batch": x.shape[0], "length": None, "context_dim": self.context_dim}
+        )
+        k, v = split_heads(self.kv(context), self.head_dim, self.kv_heads, self.kv_heads)
+        k = _normed(k, self.k_norm)
+        return (q, k, v) if cache is None else (q, *cache.append(k, v, lengths))
+
+    def extra_repr(self) -> str:
+        return (
+            f"heads={self.heads}, kv_heads={self.kv_heads}, head_dim={self.head_dim}, dropout={self.dropout}"
+        )
+
+
+def _normed(heads: Tensor, norm: Callable[[Tensor], Tensor] | None) -> Tensor:
+    return heads if norm is None else norm(heads).to(heads.dtype)  # Under autocast, a norm may widen them.
+
+
+def _next_positions(x: Tensor, cache: KVCache | None) -> Tensor:
+    steps = torch.arange(x.shape[1], device=x.device)
+    if cache is None or not cache.lengths:
+        return steps
+    return torch.tensor(cache.lengths, device=x.device).unsqueeze(1) + steps
+
+
+def _padding(lengths: Tensor | Sequence[int], k: Tensor) -> masks.Mask:
+    counts, (batch, _, keys, _) = validate.integers("lengths", lengths, dims=(1,)), k.shape
+    check_shape("lengths", counts, {"batch": batch})
+    if modes.readable(counts) and not all(0 <= count <= keys for count in counts.tolist()):
+        raise ValueError(f"lengths is {counts.tolist()}, expected each from 0 to the {keys} tokens given")
+    return masks.padding(counts)
