@@ -179,6 +179,11 @@ def with_gates(gates):
         (lambda: Attention(24, 3)(X, pair=X), ValueError, "without pair_dim"),
         (lambda: Attention(24, 3, pair_dim=7)(X), TypeError, "pair is a NoneType"),
         (lambda: Attention(24, 3, pair_dim=7)(X, pair=torch.zeros(5, 1, 7)), ValueError, "pair has.*keys=5"),
+        (
+            lambda: Attention(24, 3, pair_dim=5)(X, pair=torch.zeros(5, 5, 5), bias=X > 0),
+            TypeError,
+            "bias is a",
+        ),
         (lambda: Attention(24, 3)(X, positions=torch.arange(5)), ValueError, "without rotary"),
         (lambda: Attention(24, 3)(X, lengths=[5]), ValueError, "lengths has shape.*batch=2"),
         (lambda: Attention(24, 3)(X, lengths=[5, 6]), ValueError, r"lengths is \[5, 6\]"),

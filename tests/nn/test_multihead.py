@@ -260,6 +260,21 @@ def test_weights_of_a_nested_tensor(average):
     compare_modules(ph.nn.swap(copy.deepcopy(theirs)), run, run, *rows, true_module=theirs, gradients=False)
 
 
+def test_nested_tensors_that_pytorch_refuses():
+    module, rows = ph.nn.MultiheadAttention(WIDTH, HEADS, batch_first=True), [torch.zeros(3, WIDTH)]
+    x, jagged = (torch.nested.nested_tensor(rows, layout=layout) for layout in (torch.strided, torch.jagged))
+    with pytest.raises(ValueError, match="query is nested, expected self-attention"):
+        module(x, x, x, attn_mask=torch.zeros(3, 3))
+    with pytest.raises(TypeError, match="query is nested with layout"):
+        module(jagged, jagged, jagged)
+
+
+def test_a_float32_mask_is_not_rounded_to_the_modules_float16():
+    module, x = ph.nn.MultiheadAttention(WIDTH, HEADS, dtype=torch.float16), torch.randn(4, WIDTH).half()
+    shares = module(x, x, x, attn_mask=torch.full((4, 4), -1e30))[1]
+    assert shares.dtype == torch.float16 and (shares == 0.25).all()
+
+
 def test_a_swapped_transformer_trains_alike(calls):
     theirs = randomized(nn.Transformer(WIDTH, HEADS, 1, 1, 37, dropout=0.0, batch_first=True))
     hidden, padding = torch.ones(5, 5, dtype=torch.bool).triu(1), torch_mask("bool", 3, 7)

@@ -13,6 +13,7 @@ from polyhead.masks import MaskLike
 from polyhead.nn.shapes import check_shape, merge_heads, split_heads
 from polyhead.nn.undo import undone_on_error
 from polyhead.scores import ScoreLike
+from polyhead.site import Shape
 
 
 class Attention(nn.Module):
@@ -132,9 +133,7 @@ class Attention(nn.Module):
                 real = _padding(lengths, k)
                 mask = real if mask is None else real & mask
             if self.pair_bias is not None:
-                self._check_pair(pair, x, k.shape[2] if cache is None else None)
-                by_pair = self.pair_bias(pair).movedim(-1, -3).contiguous()
-                bias = by_pair if bias is None else by_pair + bias
+                bias = self._with_pair(bias, pair, q, k.shape[2] if cache is None else None)
 
             dropout = self.dropout if self.training else 0.0
             out = attention(
@@ -155,9 +154,16 @@ class Attention(nn.Module):
             forms = {"heads": self.heads}, {"batch": x.shape[0], "heads": self.heads}
             check_shape("head_gates", self.head_gates, *forms)
 
-    def _check_pair(self, pair: Tensor | None, x: Tensor, keys: int | None) -> None:
-        plane = {"queries": x.shape[1], "keys": keys, "pair_dim": self.pair_dim}
-        check_shape("pair", pair, plane, {"batch": x.shape[0], **plane}, {"batch": 1, **plane})
+    def _with_pair(self, bias: Tensor | None, pair: Any, q: Tensor, keys: int | None) -> Tensor:
+        assert self.pair_bias is not None
+        batch, heads, queries, _ = q.shape
+        plane = {"queries": queries, "keys": keys, "pair_dim": self.pair_dim}
+        check_shape("pair", pair, plane, {"batch": batch, **plane}, {"batch": 1, **plane})
+        by_pair = self.pair_bias(pair).movedim(-1, -3).contiguous()
+        if bias is None:
+            return by_pair
+        validate.bias(bias, Shape(batch, heads, queries, pair.shape[-2]), q.device)
+        return by_pair + bias
 
     def _own_heads(
         self, x: Tensor, context: Tensor | None, positions: Tensor | None, lengths: Any, cache: KVCache | None

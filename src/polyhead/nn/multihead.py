@@ -163,6 +163,8 @@ class MultiheadAttention(nn.MultiheadAttention):
         self, x: Tensor, need_weights: bool, average: bool, causal: bool
     ) -> tuple[Tensor, Tensor | None]:
         """Self-attention on a nested tensor, which `TransformerEncoder` makes of a padded batch."""
+        if x.layout != torch.strided:
+            raise TypeError(f"query is nested with layout {x.layout}, expected torch.strided")
         rows = x.unbind()
         padded = nn.utils.rnn.pad_sequence(list(rows), batch_first=True)
         lengths = torch.tensor([len(row) for row in rows], device=x.device)
@@ -173,7 +175,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         if shares is not None:
             shares = shares.masked_fill(padding[:, :, None] if average else padding[:, None, :, None], 0)
         kept = [y[: len(row)] for y, row in zip(out, rows, strict=True)]
-        return torch.nested.as_nested_tensor(kept, layout=x.layout), shares
+        return torch.nested.as_nested_tensor(kept), shares
 
 
 def swap(model: _Model) -> _Model:

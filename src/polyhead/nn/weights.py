@@ -18,10 +18,10 @@ def weights(q: Tensor, k: Tensor, seen: Tensor | None, bias: Tensor | None) -> T
     scores = scores.view(*q.shape[:3], k.shape[2])
     if seen is None and bias is None:
         return scores.softmax(dim=-1)
-    offsets = scores.new_zeros(()) if bias is None else bias.to(scores.dtype)
+    offsets = scores.new_zeros(()) if bias is None else bias
     offsets = offsets if seen is None else offsets.where(seen, -math.inf)
     blind = (offsets == -math.inf).all(dim=-1, keepdim=True)
-    return (scores + offsets.masked_fill(blind, 0)).softmax(dim=-1) * blind.logical_not()
+    return (scores + offsets.masked_fill(blind, 0)).softmax(dim=-1).to(scores.dtype) * blind.logical_not()
 
 
 def shielded(x: Tensor, seen: Tensor | None) -> Tensor:
