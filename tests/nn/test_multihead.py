@@ -90,7 +90,8 @@ def test_masks(backend, mask, padding):
 @every_dtype
 @pytest.mark.parametrize("gradients", [False, True], ids=["eval", "train"])
 def test_dtypes(backend, dtype, gradients):
-    check(dtype=dtype, shared="all", weights="mean", sizes=(2, 67, 67), gradients=gradients)
+    for weights in WEIGHTS:
+        check(dtype=dtype, shared="all", weights=weights, sizes=(2, 67, 67), gradients=gradients)
 
 
 @settings(max_examples=120)
@@ -116,8 +117,9 @@ def test_any_arguments(inputs, options):
 
 
 @pytest.mark.parametrize("mask", [None, "float 2d"])
-def test_mean_weights_in_several_chunks(mask):
-    check(sizes=(2, 150, 4099), padding="bool", mask=mask, weights="mean")
+@pytest.mark.parametrize("gradients", [False, True], ids=["eval", "train"])
+def test_mean_weights_in_several_chunks(mask, gradients):
+    check(sizes=(2, 150, 4099), padding="bool", mask=mask, weights="mean", gradients=gradients)
 
 
 @pytest.mark.parametrize("options", [{}, {"kdim": 5, "add_bias_kv": True}, {"bias": False}])

@@ -11,7 +11,7 @@ from polyhead import masks, validate
 from polyhead.functional import attention
 from polyhead.nn import torch_masks
 from polyhead.nn.shapes import check_shape, merge_heads, split_heads
-from polyhead.nn.weights import mean_weights, shielded, weights
+from polyhead.nn.weights import attention_with_weights
 from polyhead.site import Shape
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -86,13 +86,18 @@ class MultiheadAttention(nn.MultiheadAttention):
             is_causal = False
         seen, bias = torch_masks.merged(given, added)
 
-        out, shares = self._attend(q, k, v, seen, bias, is_causal, need_weights, average_attn_weights)
+        dropout, weights = self.dropout if self.training else 0.0, None
+        if need_weights:
+            out, weights = attention_with_weights(q, k, v, seen, bias, dropout, average_attn_weights)
+        else:
+            mask = seen if not is_causal else masks.causal() if seen is None else masks.causal() & seen
+            out = attention(q, k, v, mask=mask, bias=bias, dropout=dropout, q_offset=0 if is_causal else None)
         out = merge_heads(out)
         if not batched:
-            out, shares = out[0], None if shares is None else shares[0]
+            out, weights = out[0], None if weights is None else weights[0]
         elif not self.batch_first:
             out = out.transpose(0, 1).contiguous()
-        return F.linear(out, self.out_proj.weight, self.out_proj.bias), shares
+        return F.linear(out, self.out_proj.weight, self.out_proj.bias), weights
 
     def _checked(self, query: Tensor, key: Tensor, value: Tensor) -> Shape:
         """The shape of the scores, without added keys."""
@@ -138,27 +143,6 @@ class MultiheadAttention(nn.MultiheadAttention):
 
         return extended(k, self.bias_k), extended(v, self.bias_v)
 
-    def _attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        seen: Tensor | None,
-        bias: Tensor | None,
-        causal: bool,
-        need_weights: bool,
-        average: bool,
-    ) -> tuple[Tensor, Tensor | None]:
-        dropout = self.dropout if self.training else 0.0
-        if need_weights:
-            k, v = shielded(k, seen), shielded(v, seen)
-        if need_weights and dropout:  # The weights returned are those that made the output.
-            dropped = F.dropout(weights(q, k, seen, bias), dropout)
-            return dropped @ v, dropped.mean(dim=1) if average else dropped
-        mask = seen if not causal else masks.causal() if seen is None else masks.causal() & seen
-        out = attention(q, k, v, mask=mask, bias=bias, dropout=dropout, q_offset=0 if causal else None)
-        return out, (mean_weights if average else weights)(q, k, seen, bias) if need_weights else None
-
     def _nested(
         self, x: Tensor, need_weights: bool, average: bool, causal: bool
     ) -> tuple[Tensor, Tensor | None]:
@@ -169,13 +153,13 @@ class MultiheadAttention(nn.MultiheadAttention):
         padded = nn.utils.rnn.pad_sequence(list(rows), batch_first=True)
         lengths = torch.tensor([len(row) for row in rows], device=x.device)
         padding = torch.arange(padded.shape[1], device=x.device) >= lengths[:, None]
-        out, shares = MultiheadAttention.forward(
+        out, weights = MultiheadAttention.forward(
             self, padded, padded, padded, padding, need_weights, None, average, causal
         )
-        if shares is not None:
-            shares = shares.masked_fill(padding[:, :, None] if average else padding[:, None, :, None], 0)
+        if weights is not None:
+            weights = weights.masked_fill(padding[:, :, None] if average else padding[:, None, :, None], 0)
         kept = [y[: len(row)] for y, row in zip(out, rows, strict=True)]
-        return torch.nested.as_nested_tensor(kept), shares
+        return torch.nested.as_nested_tensor(kept), weights
 
 
 def swap(model: _Model) -> _Model:

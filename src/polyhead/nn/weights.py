@@ -1,19 +1,53 @@
-"""Attention weights written out in full, for callers that ask for all of them."""
+"""Attention with its weights written out in full, for callers that ask for all of them."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-_CHUNK_SCORES = 2**20  # On a CPU, this many stay in the cache between the product, softmax and mean.
+from polyhead.functional import attention
+
+_CHUNK_SCORES = 2**20  # On a CPU, this many stay in the cache from the first product to the mean.
 _FEWEST_QUERIES = 64
 
 
-def weights(q: Tensor, k: Tensor, seen: Tensor | None, bias: Tensor | None) -> Tensor:
-    """Each head's softmax, (batch, heads, queries, keys). A query that sees no key gets zeros."""
-    rows, columns = q.flatten(0, 1), k.contiguous().flatten(0, 1).mT  # A strided k is several times slower.
+def attention_with_weights(
+    q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None, bias: Tensor | None, dropout: float, average: bool
+) -> tuple[Tensor, Tensor]:
+    """The output, and each head's weights after dropout or, with `average`, their mean over the heads.
+
+    With the weights at hand, the output is one more product. But the fused backward pass is much the quicker,
+    so the output comes from `attention` if it needs a gradient and has no dropout to share with the weights.
+    """
+    fused = not dropout and (q.requires_grad or k.requires_grad or v.requires_grad)
+    out = attention(q, k, v, mask=seen, bias=bias) if fused else None
+    k, values = _shielded(k, seen), None if fused else _shielded(v, seen)
+
+    def of_queries(q: Tensor, seen: Tensor | None, bias: Tensor | None) -> tuple[Any, Tensor]:
+        weights = _softmax(q, k, seen, bias)
+        weights = F.dropout(weights, dropout) if dropout else weights
+        out = None if values is None else weights @ values
+        return out, weights.sum(dim=1).div_(q.shape[1]) if average else weights  # `mean` would widen a copy.
+
+    batch, heads, queries, _ = q.shape
+    step = max(_CHUNK_SCORES // max(batch * heads * k.shape[2], 1), _FEWEST_QUERIES)
+    if torch.compiler.is_compiling() or dropout or not average or not q.is_cpu or step >= queries:
+        product, weights = of_queries(q, seen, bias)
+        return product if out is None else out, weights
+
+    def chunks(x: Tensor | None) -> Sequence[Any]:
+        return [x] * -(-queries // step) if x is None or x.shape[2] == 1 else x.split(step, dim=2)
+
+    products, means = zip(*map(of_queries, chunks(q), chunks(seen), chunks(bias)), strict=True)
+    return torch.cat(products, dim=2) if out is None else out, torch.cat(means, dim=1)
+
+
+def _softmax(q: Tensor, k: Tensor, seen: Tensor | None, bias: Tensor | None) -> Tensor:
+    """Each head's weights. A query that sees no key gets zeros."""
+    rows, columns = q.flatten(0, 1), k.flatten(0, 1).mT
     scores = torch.baddbmm(q.new_zeros(()), rows, columns, beta=0, alpha=q.shape[3] ** -0.5)
     scores = scores.view(*q.shape[:3], k.shape[2])
     if seen is None and bias is None:
@@ -24,22 +58,7 @@ def weights(q: Tensor, k: Tensor, seen: Tensor | None, bias: Tensor | None) -> T
     return (scores + offsets.masked_fill(blind, 0)).softmax(dim=-1).to(scores.dtype) * blind.logical_not()
 
 
-def shielded(x: Tensor, seen: Tensor | None) -> Tensor:
-    """K or V with zeros in the slots that no query sees, whose NaN would otherwise spread."""
-    return x if seen is None else x.where(seen.any(dim=2).unsqueeze(-1), 0)
-
-
-def mean_weights(q: Tensor, k: Tensor, seen: Tensor | None, bias: Tensor | None) -> Tensor:
-    """The mean of `weights` over the heads, (batch, queries, keys), from a few queries at a time."""
-    batch, heads, queries, _ = q.shape
-    step = max(_CHUNK_SCORES // max(batch * heads * k.shape[2], 1), _FEWEST_QUERIES)
-    if torch.compiler.is_compiling() or not q.is_cpu or step >= queries:
-        return (
-            weights(q, k, seen, bias).sum(dim=1).div_(heads)
-        )  # `mean` would widen a copy of 16-bit weights.
-
-    def by_chunk(x: Tensor | None) -> Sequence[Any]:
-        return [x] * -(-queries // step) if x is None or x.shape[2] == 1 else x.split(step, dim=2)
-
-    k, chunks = k.contiguous(), zip(by_chunk(q), by_chunk(seen), by_chunk(bias), strict=True)
-    return torch.cat([mean_weights(part, k, *rules) for part, *rules in chunks], dim=1)
+def _shielded(x: Tensor, seen: Tensor | None) -> Tensor:
+    """K or V with zeros in the slots that no query sees, whose NaN would otherwise spread. It is contiguous,
+    because PyTorch's 16-bit products are several times slower on a projection's strides."""
+    return (x if seen is None else x.where(seen.any(dim=2).unsqueeze(-1), 0)).contiguous()
