@@ -28,6 +28,7 @@ class CacheAndLists(RuleBasedStateMachine):
     )
     def start(self, window, history, capacity, int8, rows):
         torch.manual_seed(0)
+        history = history if window else 0
         self.window, self.history, self.capacity, self.int8 = window, history, capacity, int8
         self.cache = ph.KVCache(window=window, history=history, capacity=capacity, int8=int8, page_size=PAGE)
         self.cache.append(*torch.empty(2, rows, 1, 0, DIM))

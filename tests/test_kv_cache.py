@@ -1,10 +1,12 @@
 """A cache's memory, its refusals, and how it fits in with the rest of PyTorch."""
 
+import copy
 import math
+import pickle
 
 import pytest
 import torch
-from checks import assert_formula, compare, inputs
+from checks import assert_formula, compare, indices, inputs
 from truth import formula
 
 import polyhead as ph
@@ -77,6 +79,7 @@ def test_history_lets_a_window_roll_back_further():
 BAD = [
     (lambda c: ph.KVCache(page_size=24), ValueError, "page_size is 24, expected a power of two"),
     (lambda c: ph.KVCache(window=0), ValueError, "window is 0"),
+    (lambda c: ph.KVCache(history=3), ValueError, "only with a window"),
     (lambda c: ph.KVCache().read(), RuntimeError, "never been appended to"),
     (lambda c: c.append(K[0], V[0]), ValueError, r"k has shape \(3, 100, 16\)"),
     (lambda c: c.append(K, V[:, :, :5]), ValueError, "differ only in their head size"),
@@ -173,3 +176,30 @@ def test_decoding_under_torch_compile_does_not_keep_recompiling():
         outs = [decode(x) for x in K.split(1, dim=2)]
     expected = ph.attention(K * 2, K, K + 1, mask=ph.masks.causal() & ph.masks.window(9))
     torch.testing.assert_close(torch.cat(outs, dim=2), expected.sin())
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["copy", "pickle"]
+)
+def test_a_copy_goes_on_by_itself_and_holds_only_its_tokens(duplicate):
+    cache = filled()
+    cache.roll_back(7)
+    with torch.inference_mode():
+        other = duplicate(cache)
+    assert other._pool.data[1].count_nonzero() == V[:, :, :93].numel()
+    cache.append(V, K)
+    assert_formula(ph.attention(Q, *other.append(K[:, :, 93:], V[:, :, 93:])), Q, K, V)
+
+
+def test_the_callers_tensors_may_be_reused_at_once():
+    k, v = K.clone(), V.clone()
+    stored = ph.KVCache().append(k, v)
+    v.zero_()
+    assert_formula(ph.attention(Q, *stored), Q, K, V)
+
+
+@pytest.mark.parametrize("offset", [10, [3, 98]])
+def test_the_window_follows_q_offset(offset):
+    _, _, i, j = indices(Q, K, offset)
+    out = ph.attention(Q, *filled(window=8).read(), mask=ph.masks.causal(), q_offset=offset)
+    assert_formula(out, Q, K, V, seen=(j <= i) & (i - j < 8))

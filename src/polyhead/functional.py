@@ -99,7 +99,7 @@ def prepare(
     if modes.any_autocast():
         q, k, v = modes.autocast(q), modes.autocast(k), modes.autocast(v)
     if isinstance(k, Stored) or isinstance(v, Stored):
-        return _prepare_stored(q, k, v, sinks, mask, bias, score_mod, scale, dropout, q_offset)
+        return q, k, v, _trace_stored(q, k, v, sinks, q_offset, mask, bias, score_mod, scale, dropout)
     q, k, v, shape = validate.inputs(q, k, v)
     if sinks is not None:
         validate.sinks(sinks, shape, q.device)
@@ -107,14 +107,11 @@ def prepare(
 
 
 @modes.uncompiled
-def _prepare_stored(
-    q: Tensor, k: Any, v: Any, sinks: Tensor | None, *options: Any
-) -> tuple[Tensor, Any, Any, Program]:
+def _trace_stored(q: Tensor, k: Any, v: Any, sinks: Tensor | None, q_offset: Any, *options: Any) -> Program:
     shape = validate.stored(q, k, v)
     if sinks is not None:
         validate.sinks(sinks, shape, q.device)
-    program = trace(q, shape, *options, place(k.contents, shape))  # type: ignore[call-arg]
-    return (q, k, v, program) if k.given is None else (q, k.given, v.given, program)
+    return trace(q, shape, *options, place(k.contents, shape, q_offset))  # type: ignore[call-arg]
 
 
 def _just_a_kernel(*tensors: Tensor) -> bool:

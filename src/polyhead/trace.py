@@ -44,15 +44,12 @@ def trace(
     scale: float | None,
     dropout_p: float,
     q_offset: Any,
-    places: Places | None = None,
 ) -> Program:
     """Check these arguments and trace them. Functions are traced anew, so nothing they capture goes stale."""
     scale = max(q.shape[3], 1) ** -0.5 if scale is None else validate.scale(scale)
     probability = 0.0 if dropout_p == 0.0 else validate.dropout(dropout_p)
-    offset = None if q_offset is None else validate.q_offset(q_offset, shape)
-    table = None if places is None else places.table
-    if places is not None and table is None and offset is None:
-        offset = shape.keys - shape.queries
+    places, table = (q_offset, q_offset.table) if isinstance(q_offset, Places) else (None, None)
+    offset = None if q_offset is None or places is not None else validate.q_offset(q_offset, shape)
     usual = score_mod is None and not probability and _SCALES[0] < scale < _SCALES[1]
     if usual and mask is None and bias is None and table is None:
         return Program(_PLAIN, (), (), (), scale, 1.0)
@@ -62,9 +59,7 @@ def trace(
     for check in (() if rule is None else rule.checks) + (() if score is None else score.checks):
         check(shape)
     if rule is not None and rule.among_keys:
-        validate.among_keys(
-            rule.among_keys[0], shape, places.offsets if places and offset is None else offset
-        )
+        validate.among_keys(rule.among_keys[0], shape, offset if places is None else places.offsets)
     if bias is not None:
         validate.bias(bias, shape, q.device)
         bias = _narrowed(bias) if bias.dtype == torch.float64 and q.dtype != torch.float64 else bias
@@ -79,12 +74,10 @@ def trace(
         # Nothing here can go stale, so the trace is kept. It has an offset, to serve calls with and without.
         name = "" if rule is None else rule.name
         kept = rule.traced if rule is not None and rule.fixed and not name else _shared_traces(name)
-        key: Any = _form(q, shape, whole) if whole else None
+        key = _form(q, shape, whole) if whole else None, table is None
         first = [] if table is None else [table] * table.shape[1]
-        if first:
-            key = key, offset is None
         if key not in kept:
-            record = _record(q, shape, rule, None, bias, scale, 0.0, offset if first else 0, table)
+            record = _record(q, shape, rule, None, bias, scale, 0.0, 0, table)
             kept[key] = record._replace(tensors=record.tensors[len(first) : len(record.tensors) - len(whole)])
         record = kept[key]
         if first or whole:
@@ -128,11 +121,10 @@ def _record(
     tape = Tape(q.device)
     b, h, row, k = tape.input("b"), tape.input("h"), tape.input("q"), tape.input("k")
     for_users, for_builtins = tape.number(0, torch.int64), tape.number(0, torch.int64)  # Set by each call.
-    held, moved = None, offset is not None
+    held, moved = None, offset is not None or table is not None
     if table is not None:
-        cached, k, held = locate(table, b, row, k)
-        if offset is None:
-            for_users, for_builtins, moved = cached, cached, True
+        for_users, k, held = locate(table, b, row, k)
+        for_builtins = for_users
     if isinstance(offset, Tensor):
         for_users = for_builtins = tape.lift(offset) if offset.numel() == 1 else tape.load(offset, [b])
     site = Site(b, h, row, row + for_users if moved else row, row + for_builtins, k, shape)

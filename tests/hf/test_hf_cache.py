@@ -1,6 +1,7 @@
 """`polyhead.hf.Cache` in `generate`, against eager attention with transformers' own cache."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -93,8 +94,26 @@ def test_other_kinds_of_layer_keep_their_own_storage(backend):
     trio.check_generation(padded_batch(), new_cache=small_pages)
 
 
-def test_a_full_cache_keeps_every_layer_as_it_was():
-    model, cache = small("llama", **GROUPED).ours, ph.hf.Cache(capacity=32, page_size=16)
-    with pytest.raises(ph.CacheFullError):
-        model.generate(torch.randint(3, 97, (1, 30)), past_key_values=cache, max_new_tokens=9)
-    assert [layer.get_seq_length() for layer in cache.layers] == [32, 32]
+def test_a_refusal_keeps_the_layers_in_step():
+    model = small("gemma2", **MIXED).ours
+    cache = ph.hf.Cache(model.config, capacity=48, page_size=16)
+    with pytest.raises(ph.CacheFullError):  # The layer with the window still has room.
+        model.generate(torch.randint(3, 97, (1, 30)), past_key_values=cache, max_new_tokens=30)
+    cache.layers.reverse()
+    with pytest.raises(ValueError, match="dropped"):
+        cache.crop(-30)
+    assert [layer.get_seq_length() for layer in cache.layers] == [48, 48]
+
+
+def test_a_layer_shows_what_transformers_own_would_and_refuses_edits():
+    config = small("gemma2", **MIXED).ours.config
+    ours, theirs = small_pages(config), transformers.DynamicCache(config=config)
+    for tokens, index in itertools.product([37, 1, 1, 3], [0, 1]):
+        k, v = torch.randn(2, 2, 2, tokens, 12)
+        assert ours.get_mask_sizes(tokens, index) == theirs.get_mask_sizes(tokens, index)
+        assert torch.equal(ours.update(k, v, index)[0].view(-1), theirs.update(k, v, index)[0].view(-1))
+        assert torch.equal(ours.layers[index].values, theirs.layers[index].values)
+    with pytest.raises(TypeError, match="cannot be edited"):
+        ours.layers[1].values[:, :, :10] = 0
+    with pytest.raises(TypeError, match="cannot be edited"):
+        ours.layers[1].keys = k

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -47,6 +47,10 @@ class KVCache:
             None if window is None else min(validate.positive("window", window), validate.MAX_LENGTH)
         )
         self.history = validate.positive("history", history, least=0)
+        if history and window is None:
+            raise ValueError(
+                f"history is {history}, expected it only with a window: without one, all is kept"
+            )
         size = validate.positive("page_size", page_size, least=_LEAST_PAGE)
         if size & (size - 1):
             raise ValueError(f"page_size is {size}, expected a power of two")
@@ -94,16 +98,14 @@ class KVCache:
             )
 
         flat = [x.transpose(0, 1).flatten(1, 2) for x in (k, v)]
-        ragged = sum(counts) < batch * new
-        if ragged:
+        if sum(counts) < batch * new:
             real = torch.cat([torch.arange(n, device=k.device) + row * new for row, n in enumerate(counts)])
             flat = [x[:, real] for x in flat]
         kept = validate.MAX_LENGTH if self._window is None else self._window - 1 + self.history
         pool.append(form, [pair for pair in zip(sequences, counts, strict=True) if pair[1]], kept, *flat)
         if self._selected is None:
             pool.sequences = sequences
-        whole = not (ragged or pool.int8) and max(ends, default=0) == new
-        return self._stored(ends, (k, v) if whole else (None, None))
+        return self._stored(ends)
 
     def _form_of(self, k: Tensor, v: Tensor) -> Form:
         validate.appended(k, v)
@@ -119,9 +121,9 @@ class KVCache:
     @modes.uncompiled
     def read(self) -> tuple[Stored, Stored]:
         """All that it holds, for `attention`. The last query stands at each sequence's last token."""
-        return self._stored(list(self.lengths), (None, None))
+        return self._stored(list(self.lengths))
 
-    def _stored(self, ends: list[int], given: tuple[Any, Any]) -> tuple[Stored, Stored]:
+    def _stored(self, ends: list[int]) -> tuple[Stored, Stored]:
         pool, sequences = self._pool, self._sequences
         if pool.form is None:
             raise RuntimeError("the cache has never been appended to, so it has no heads or dtype yet")
@@ -134,17 +136,25 @@ class KVCache:
             max([tokens.length - tokens.start for tokens in sequences], default=0),
         )
         return (
-            Stored(pool.data[0], torch.Size((*rows, dim)), dtype, contents, given[0]),
-            Stored(pool.data[1], torch.Size((*rows, v_dim)), dtype, contents, given[1]),
+            Stored(pool.data[0], torch.Size((*rows, dim)), dtype, contents),
+            Stored(pool.data[1], torch.Size((*rows, v_dim)), dtype, contents),
         )
 
     def roll_back(self, count: int | _Counts) -> None:
         """Takes the last tokens off again: so many from every sequence, or one count for each.
 
-        With a window, that reaches through the last append and `history` tokens before it.
+        With a window, that reaches to `history` tokens before the start of the furthest append so far.
         """
+        lengths = self.lengths_without(count)
+        self._pool.changes += 1
+        for tokens, length in zip(self._sequences, lengths, strict=True):
+            self._pool.pages.truncate(tokens, length)
+
+    def lengths_without(self, count: int | _Counts) -> list[int]:
+        """The lengths that `roll_back(count)` would leave. It raises if that would."""
         sequences, held = self._sequences, list(self.lengths)
-        if not isinstance(count, (Sequence, Tensor)):
+        count = count.tolist() if isinstance(count, Tensor) else count
+        if not isinstance(count, Sequence):
             count = [validate.positive("roll_back's count", count, least=0)] * len(sequences)
         lengths = [old - n for old, n in zip(held, _counts("roll_back's count", count, held), strict=True)]
         for tokens, length in zip(sequences, lengths, strict=True):
@@ -153,9 +163,7 @@ class KVCache:
                     f"after rolling back to {length} tokens, the window would need some of the "
                     f"{tokens.start} that it has dropped: give the cache a longer `history`"
                 )
-        self._pool.changes += 1
-        for tokens, length in zip(sequences, lengths, strict=True):
-            self._pool.pages.truncate(tokens, length)
+        return lengths
 
     def select(self, rows: _Counts) -> Self:
         """A cache of just these sequences, to append to some while the others wait. It copies nothing, and

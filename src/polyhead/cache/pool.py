@@ -1,7 +1,7 @@
 """The tensors of a cache, and the pages that they are cut into."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,6 +39,27 @@ class Pool:
         self._slots: list[Tensor] = []  # The same memory as (kv_heads, slots, row).
         self.changes = 0
         self._table: tuple[list[list[int]], Tensor] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For copies and pickles. Slots that hold no token become zeros: they may hold any freed memory."""
+        size, held = (
+            self.pages.size,
+            torch.zeros(self.pages.count, self.pages.size, dtype=torch.bool, device="cpu"),
+        )
+        for tokens in self.sequences:
+            held[tokens.pages[:-1]] = True
+            held[tokens.pages[-1:], : tokens.length % size or size] = True
+        slots = [x.where(held.view(-1, 1).to(x.device), 0) for x in self._slots]
+        return {**vars(self), "_slots": slots, "data": [], "_table": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._slots = [_room(x, x.shape[1]).copy_(x) for x in self._slots]
+        self.data = self._by_page(self._slots)
+
+    def _by_page(self, slots: list[Tensor]) -> list[Tensor]:
+        size = self.pages.size
+        return [x.unflatten(1, (x.shape[1] // size, size)).transpose(0, 1) for x in slots]
 
     def append(
         self, form: Form, appends: Sequence[tuple[Tokens, int]], kept: int, k: Tensor, v: Tensor
@@ -78,7 +99,7 @@ class Pool:
         return most
 
     def _move_to(self, fresh: list[Tensor], count: int) -> None:
-        moved = [x.unflatten(1, (count, self.pages.size)).transpose(0, 1) for x in fresh]
+        moved = self._by_page(fresh)
         if used := self.pages.in_use(self.sequences):
             for old, new in zip(self.data, moved, strict=True):
                 for head in range(old.shape[1]):  # Each target is then contiguous, and needs no temporary.
@@ -101,5 +122,5 @@ class Pool:
 def _room(like: Tensor, slots: int) -> Tensor:
     shape = like.shape[0], slots, like.shape[2]
     with torch.inference_mode(False):  # An inference tensor could not be appended to outside that mode.
-        # A CPU touches no memory before it is used. A GPU's kernels are slower beside NaN, even hidden ones.
+        # A GPU's kernels are slower beside NaN, even hidden ones.
         return in_huge_pages(like.new_empty(shape)) if like.is_cpu else like.new_zeros(shape)

@@ -37,13 +37,10 @@ class Stored:
 
     layout = torch.strided
 
-    def __init__(
-        self, data: Tensor, shape: torch.Size, dtype: torch.dtype, contents: Contents, given: Tensor | None
-    ) -> None:
+    def __init__(self, data: Tensor, shape: torch.Size, dtype: torch.dtype, contents: Contents) -> None:
         self.data = data  # (pages, kv_heads, page_size, row)
         self.shape, self.dtype, self.device = shape, dtype, data.device
         self.contents = contents
-        self.given = given  # The tensor that was appended, if that is all there is.
 
     def numel(self) -> int:
         return self.shape.numel()

@@ -98,6 +98,12 @@ class Generator:
         _keep_freed_memory()
         self.dtype = str(self.model.dtype).removeprefix("torch.")
         self._cache = cache
+        if cache in _OWN_CACHES and not self.model._supports_default_dynamic_cache():
+            if cache == "int8":
+                raise ValueError(
+                    f"{type(self.model).__name__} has a cache of its own, so --cache int8 cannot apply"
+                )
+            self._cache = "dynamic"
         self.stock: str = self.model.config._attn_implementation
         self._use(hf.NAME)
         if self.model.config._attn_implementation != hf.NAME:
@@ -169,6 +175,7 @@ class Generator:
             attention_mask=ids.new_ones(ids.shape),
             do_sample=False,
             num_beams=1,
+            use_cache=True,
             max_new_tokens=new_tokens,
             min_new_tokens=new_tokens if exact else None,
             streamer=stopwatch,

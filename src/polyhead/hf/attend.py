@@ -56,7 +56,7 @@ def attend(
     if isinstance(attention_mask, Lazy):
         structure = attention_mask.source
         if structure.built is None and structure.sizes == sizes:
-            mask, q_offset = structure.rule, structure.q_offset or 0  # Its functions count from row 0.
+            mask, q_offset = structure.rule, structure.q_offset
         else:
             mask, bias = _from_tensor(structure.dense(), bias)
     elif attention_mask is not None:

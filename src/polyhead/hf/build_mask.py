@@ -62,13 +62,13 @@ def _pattern(
     """The `mask` and `q_offset` for `polyhead.attention`, padding apart."""
     if function is bidirectional_mask_function:
         return None, None
-    if function is causal_mask_function and not (
-        isinstance(q_offset, Tensor) or isinstance(kv_offset, Tensor)
-    ):
-        first_query = q_offset - kv_offset
-        return (None, None) if first_query >= keys - 1 else (masks.causal(), first_query)
     # transformers evaluates its masks for head 0 alone.
-    return masks.frozen(lambda b, h, i, j: function(b, b * 0, i + q_offset, j + kv_offset)), None
+    if isinstance(q_offset, Tensor) or isinstance(kv_offset, Tensor):
+        return masks.frozen(lambda b, h, i, j: function(b, b * 0, i + q_offset, j + kv_offset)), None
+    first_query = q_offset - kv_offset
+    if function is causal_mask_function:
+        return (None, None) if first_query >= keys - 1 else (masks.causal(), first_query)
+    return masks.frozen(lambda b, h, i, j: function(b, b * 0, i + kv_offset, j + kv_offset)), first_query
 
 
 def _real_keys(attention_mask: Tensor | None, keys: int, kv_offset: Any) -> Tensor | None:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 class Lazy(Tensor):
     """Models and `generate` pass on nothing but tensors. Some also slice them, extend them or compute with
-    them, and then get `source.dense()`, which must give the same tensor each time."""
+    them, and then get `source.dense()`, which must give the same tensor each time. If
+    `source.unwritable` is set, writing to them raises with that message."""
 
     source: Any
 
@@ -22,6 +23,8 @@ class Lazy(Tensor):
                 return func(*args, **kwargs)
         if func in _SAME_VALUES or (func is Tensor.to and _stays(*args, **kwargs)):
             return args[0]
+        if args and isinstance(args[0], Lazy) and args[0].source.unwritable and _writes(func):
+            raise TypeError(args[0].source.unwritable)
         return func(*densified(args), **{name: densified(x) for name, x in kwargs.items()})
 
 
@@ -36,6 +39,11 @@ def densified(x: Any) -> Any:
     if isinstance(x, Lazy):
         return x.source.dense()
     return type(x)([densified(item) for item in x]) if type(x) in (list, tuple) else x
+
+
+def _writes(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
 
 
 def _stays(x: Tensor, *args: Any, **kwargs: Any) -> bool:

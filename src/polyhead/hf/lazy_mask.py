@@ -12,6 +12,8 @@ from polyhead.masks import Mask
 class Structure:
     """A mask as `polyhead.attention` takes it, and the arguments from which transformers would build it."""
 
+    unwritable = ""
+
     def __init__(self, rule: Mask | None, q_offset: int | None, arguments: dict[str, Any]) -> None:
         self.rule = rule
         self.q_offset = q_offset

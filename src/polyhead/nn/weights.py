@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from polyhead import modes
 from polyhead.functional import attention
 
-_CHUNK_SCORES = 2**20  # On a CPU, this many stay in the cache from the first product to the mean.
+_CHUNK_SCORES = 2**21  # On a CPU, this many stay in the cache from the first product to the mean.
 _FEWEST_QUERIES = 64
 
 
@@ -22,7 +23,7 @@ def attention_with_weights(
     With the weights at hand, the output is one more product. But the fused backward pass is much the quicker,
     so the output comes from `attention` if it needs a gradient and has no dropout to share with the weights.
     """
-    fused = not dropout and (q.requires_grad or k.requires_grad or v.requires_grad)
+    fused = not dropout and torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
     out = attention(q, k, v, mask=seen, bias=bias) if fused else None
     k, values = _shielded(k, seen), None if fused else _shielded(v, seen)
 
@@ -41,8 +42,15 @@ def attention_with_weights(
     def chunks(x: Tensor | None) -> Sequence[Any]:
         return [x] * -(-queries // step) if x is None or x.shape[2] == 1 else x.split(step, dim=2)
 
-    products, means = zip(*map(of_queries, chunks(q), chunks(seen), chunks(bias)), strict=True)
-    return torch.cat(products, dim=2) if out is None else out, torch.cat(means, dim=1)
+    results = map(of_queries, chunks(q), chunks(seen), chunks(bias))
+    if torch.is_grad_enabled() or modes.transformed():
+        products, means = zip(*results, strict=True)
+        return torch.cat(products, dim=2) if out is None else out, torch.cat(means, dim=1)
+    # Chunks that are kept for `cat` break up the heap, so that each next one faults in fresh pages.
+    out, means = torch.empty_like(q), q.new_empty(batch, queries, k.shape[2])
+    for at in range(0, queries, step):
+        out[:, :, at : at + step], means[:, at : at + step] = next(results)
+    return out, means
 
 
 def _softmax(q: Tensor, k: Tensor, seen: Tensor | None, bias: Tensor | None) -> Tensor:
