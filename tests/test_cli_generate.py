@@ -55,6 +55,24 @@ def test_chat_model_answers_on_our_kernel(backend, cache):
     assert re.search(r"prefill: \d+ tokens, [\d.]+ tokens/s; decoding: \d+ tokens, [\d.]+", result.stderr)
 
 
+def test_a_checkpoint_saved_without_a_cache_still_decodes_with_one(tmp_path):
+    save(tmp_path, "gpt2", "word")
+    for kind in (transformers.AutoConfig, transformers.GenerationConfig):
+        config = kind.from_pretrained(tmp_path)
+        config.use_cache = False
+        config.save_pretrained(tmp_path)
+    lengths = []
+
+    def note(module, args):
+        if isinstance(module, torch.nn.Embedding):
+            lengths.append(args[0].shape[-1])
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        result = run(tmp_path, "word word", "--max-new-tokens", 4)
+    assert result.exit_code == 0, result.output
+    assert lengths[-1] == 1
+
+
 def test_no_chat_sends_the_prompt_as_it_is():
     result = run(SMOL, "One two three", "--no-chat", "--max-new-tokens", 1, "--dtype", "float32")
     assert re.search(r"prefill: 3 tokens, [\d.]+ tokens/s\n", result.stderr)

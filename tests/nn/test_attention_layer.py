@@ -60,7 +60,7 @@ def test_any_configuration(kv_heads, context_dim, scale, flags):
     keys, call = inputs[-1].shape[1], {}
     seen = torch.ones(3, 1, 5, keys, dtype=torch.bool)
     if "causal" in flags:
-        call["mask"], seen = ph.masks.causal(), seen.tril(keys - 5)
+        call["mask"], seen = ph.masks.causal(), seen.tril()
     if "lengths" in flags:
         call["lengths"] = [keys, 0, 3]
         seen = seen & (torch.arange(keys) < torch.tensor(call["lengths"]).view(3, 1, 1, 1))

@@ -121,3 +121,38 @@ def test_a_block_needs_two_caches():
     cache = ph.KVCache()
     with pytest.raises(ValueError, match="a cache for each"):
         decoder()(torch.zeros(1, 2, 32), torch.zeros(1, 3, 11), cache=cache, context_cache=cache)
+
+
+@pytest.mark.parametrize("q_offset", [None, 2])
+@pytest.mark.parametrize(
+    "rule",
+    [{"mask": CAUSAL}, {"mask": lambda b, h, i, j: j <= i + 1}, {"score_mod": ph.scores.alibi()}],
+    ids=["built-in", "function", "score"],
+)
+def test_a_cache_does_not_move_the_queries_of_cross_attention(rule, q_offset):
+    module, cache = randomized(Attention(32, 4, context_dim=11)), ph.KVCache()
+    x, memory, given = torch.randn(2, 3, 32), torch.randn(2, 9, 11), {"q_offset": q_offset, **rule}
+    plain = module(x, memory, lengths=[7, 4], **given)
+    first = module(x, memory, lengths=[7, 4], cache=cache, **given)
+    for out in (plain, first, module(x, cache=cache, **given)):
+        for row, n in enumerate([7, 4]):
+            inputs = x[row, None], memory[row, None, :n]
+            assert_like(out[row, None], module, lambda m, *x: m(*x, q_offset=q_offset or 0, **rule), *inputs)
+
+
+def test_cross_attention_refuses_a_window():
+    with pytest.raises(ValueError, match="the cache has a window"):
+        Attention(32, 4, context_dim=11)(
+            torch.zeros(1, 2, 32), torch.zeros(1, 9, 11), cache=ph.KVCache(window=4)
+        )
+
+
+def test_a_failed_first_call_leaves_no_rows():
+    module, cache, x = Attention(32, 4, context_dim=11), ph.KVCache(), torch.zeros(2, 2, 32)
+    with pytest.raises(TypeError, match="mask is a str"):
+        module(x, torch.zeros(2, 9, 11), cache=cache, mask="causal")
+    assert cache.lengths == ()
+    with pytest.raises(TypeError, match="context is a NoneType"):
+        module(x, cache=cache)
+    module(x[:1], torch.zeros(1, 9, 11), cache=cache)
+    assert cache.lengths == (9,)

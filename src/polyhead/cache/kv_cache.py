@@ -66,6 +66,10 @@ class KVCache:
         return self._pool.sequences if self._selected is None else self._selected
 
     @property
+    def window(self) -> int | None:
+        return self._window
+
+    @property
     def lengths(self) -> tuple[int, ...]:
         """The number of tokens in each sequence, those that a window has dropped included."""
         return tuple([tokens.length for tokens in self._sequences])

@@ -105,6 +105,7 @@ class Attention(nn.Module):
         mask: "MaskLike | None" = None,
         bias: Tensor | None = None,
         score_mod: "ScoreLike | None" = None,
+        q_offset: int | Tensor | Sequence[int] | None = None,
         pair: Tensor | None = None,
         positions: Tensor | None = None,
         lengths: Tensor | Sequence[int] | None = None,
@@ -114,6 +115,8 @@ class Attention(nn.Module):
 
         Args:
             context: (batch, keys, context_dim), for cross-attention.
+            q_offset: The first query's position for masks and scores. In cross-attention it is 0 by default,
+                so that neither the context's padding nor a cache moves the queries.
             pair: ([batch,] queries, keys, pair_dim).
             positions: For `rotary`: ([batch,] queries). By default a row counts on from its cached tokens.
             lengths: In a batch that is padded on the right, each row's number of real tokens: those of
@@ -129,6 +132,7 @@ class Attention(nn.Module):
                 q, k, v = self._own_heads(x, context, positions, lengths, cache)
             else:
                 q, k, v = self._cross_heads(x, context, lengths, cache)
+                q_offset = 0 if q_offset is None else q_offset
             if lengths is not None and cache is None:
                 real = _padding(lengths, k)
                 mask = real if mask is None else real & mask
@@ -136,9 +140,8 @@ class Attention(nn.Module):
                 bias = self._with_pair(bias, pair, q, k.shape[2] if cache is None else None)
 
             dropout = self.dropout if self.training else 0.0
-            out = attention(
-                q, k, v, mask=mask, bias=bias, score_mod=score_mod, scale=self.scale, dropout=dropout
-            )
+            rules: dict[str, Any] = {"mask": mask, "bias": bias, "score_mod": score_mod, "q_offset": q_offset}
+            out = attention(q, k, v, scale=self.scale, dropout=dropout, **rules)
             if self.head_gates is not None:
                 out = (out * self.head_gates[..., None, None]).to(out.dtype)
             out = merge_heads(out)
@@ -179,6 +182,10 @@ class Attention(nn.Module):
     def _cross_heads(
         self, x: Tensor, context: Tensor | None, lengths: Any, cache: KVCache | None
     ) -> tuple[Tensor, Any, Any]:
+        if cache is not None and cache.window is not None:
+            raise ValueError(
+                "the cache has a window, expected none: cross-attention needs all of its context"
+            )
         (q,) = split_heads(self.q(x), self.head_dim, self.heads)
         q = _normed(q, self.q_norm)
         if cache is not None and (any(cache.lengths) or (cache.lengths and context is None)):

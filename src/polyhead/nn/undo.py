@@ -21,6 +21,8 @@ def undone_on_error(**caches: KVCache | None) -> Iterator[None]:
     except BaseException:
         for cache, lengths in before:
             added = [now - then for now, then in itertools.zip_longest(cache.lengths, lengths, fillvalue=0)]
-            if any(added):
+            if not lengths and added:  # The rows are the failed call's too.
+                cache.reorder([])
+            elif any(added):
                 cache.roll_back(added)
         raise
