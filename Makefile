@@ -17,8 +17,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Two processes share the cores, so their idle threads must sleep. A file's tests share fixtures.
 test: lint
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile
 
 bench: setup
 	$(BIN)/polyhead bench
