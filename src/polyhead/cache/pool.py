@@ -42,10 +42,8 @@ class Pool:
 
     def __getstate__(self) -> dict[str, Any]:
         """For copies and pickles. Slots that hold no token become zeros: they may hold any freed memory."""
-        size, held = (
-            self.pages.size,
-            torch.zeros(self.pages.count, self.pages.size, dtype=torch.bool, device="cpu"),
-        )
+        size = self.pages.size
+        held = torch.zeros(self.pages.count, size, dtype=torch.bool, device="cpu")
         for tokens in self.sequences:
             held[tokens.pages[:-1]] = True
             held[tokens.pages[-1:], : tokens.length % size or size] = True

@@ -139,9 +139,17 @@ class Attention(nn.Module):
             if self.pair_bias is not None:
                 bias = self._with_pair(bias, pair, q, k.shape[2] if cache is None else None)
 
-            dropout = self.dropout if self.training else 0.0
-            rules: dict[str, Any] = {"mask": mask, "bias": bias, "score_mod": score_mod, "q_offset": q_offset}
-            out = attention(q, k, v, scale=self.scale, dropout=dropout, **rules)
+            out = attention(
+                q,
+                k,
+                v,
+                mask=mask,
+                bias=bias,
+                score_mod=score_mod,
+                scale=self.scale,
+                dropout=self.dropout if self.training else 0.0,
+                q_offset=q_offset,
+            )
             if self.head_gates is not None:
                 out = (out * self.head_gates[..., None, None]).to(out.dtype)
             out = merge_heads(out)
