@@ -1,17 +1,24 @@
 """Exact, fused, programmable multi-head attention for PyTorch."""
 
-import importlib
-from types import ModuleType
+# ruff: noqa: F403, F405
 
-from polyhead import masks, scores
-from polyhead.cache.kv_cache import KVCache
-from polyhead.cache.pool import CacheFullError
-from polyhead.explanation import Explanation, explain
-from polyhead.functional import attention, attention_with_lse
-from polyhead.linear import linear_attention
-from polyhead.maps import weights
-from polyhead.sdpa import scaled_dot_product_attention
-from polyhead.site import FallbackWarning
+import importlib
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+
+def _is_the_command() -> bool:
+    """Whether this process was started as `polyhead` or as `python -m polyhead`."""
+    program = sys.argv[0] if sys.argv else ""
+    if program == "-m" and len(sys.orig_argv) > len(sys.argv):  # The module stands before the arguments.
+        program = sys.orig_argv[-len(sys.argv)].removeprefix("-m")
+    return os.path.basename(program) in ("polyhead", "polyhead.exe")
+
+
+# The command has to pass through here, and must not wait for PyTorch before it has read its options.
+if TYPE_CHECKING or not _is_the_command():
+    from polyhead.public import *
 
 __all__ = [
     "CacheFullError",
@@ -29,7 +36,9 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    if name in ("convert", "distributed", "hf", "inspect", "nn"):  # They load on first use.
+def __getattr__(name: str) -> Any:
+    if name in ("convert", "distributed", "hf", "inspect", "masks", "nn", "scores"):  # On first use.
         return importlib.import_module(f"polyhead.{name}")
+    if name in __all__:  # In the command only.
+        return getattr(importlib.import_module("polyhead.public"), name)
     raise AttributeError(f"module 'polyhead' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""The `polyhead` command."""
+"""The `polyhead` command. To keep `--help` quick, a command imports PyTorch only once it runs."""
 
 import typer
 

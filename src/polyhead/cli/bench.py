@@ -1,22 +1,16 @@
 """`polyhead bench`."""
 
-import json
 import math
 from collections.abc import Collection
 from typing import Annotated
 
-import torch
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from polyhead.bench import peers, report, runner
+from polyhead.bench import peers
 from polyhead.bench.case import Case, parse
-from polyhead.bench.record import record
-from polyhead.bench.results import Section
 from polyhead.bench.suites import SUITES
 
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_DTYPES = ("float32", "bfloat16", "float16")
 _SHORT = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}
 
 _SUITES_HELP = (
@@ -90,19 +84,9 @@ def bench(
             typer.echo("\n".join([title, *(f"  {case.name:<24}{case.spec}" for case in cases)]))
         return
 
-    if threads is not None:
-        torch.set_num_threads(threads)
-    roster, console = peers.load(names), Console(highlight=False, quiet=as_json)
-    console.print(report.heading(roster))
-    sections: list[Section] = []
-    for title, cases in tables.items():
-        for name in dtypes:
-            place = f"table {len(sections) + 1} of {len(tables) * len(dtypes)}"
-            sections.append(_measure(title, cases, name, roster, seconds, place))
-            console.print(report.render(sections[-1]))
-    if as_json:
-        typer.echo(json.dumps(record(roster, sections), indent=2))
-    if not all(result.passed for section in sections for result in section.results):
+    from polyhead.cli.bench_run import run
+
+    if not run(tables, dtypes, names, seconds, threads, as_json):
         raise typer.Exit(1)
 
 
@@ -133,20 +117,3 @@ def _tables(suites: list[str], shapes: list[str], match: str) -> dict[str, list[
             f"no case has {match!r} in its name or shape; see --list", param_hint="--match"
         )
     return matching
-
-
-def _measure(
-    title: str, cases: list[Case], dtype: str, roster: peers.Roster, seconds: float, place: str
-) -> Section:
-    console = Console(stderr=True)
-    columns = BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
-    # A bar that redraws by itself would do so from a thread, in the middle of a timed call.
-    with Progress(
-        *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
-    ) as progress:
-        task = progress.add_task(place, total=len(cases))
-        results = []
-        for done, case in enumerate(cases):
-            progress.update(task, completed=done, description=f"{place}: {case.name}", refresh=True)
-            results.append(runner.measure(case, _DTYPES[dtype], roster.peers, seconds))
-    return Section(title, dtype, results)

@@ -10,8 +10,6 @@ from typing import Annotated
 import typer
 
 from polyhead.cli.terminal import new_console, plain, reporting
-from polyhead.inspect import explorer
-from polyhead.inspect.explorer.files import Source, check_destination
 
 _OUTPUT = Path("attention.html")
 
@@ -53,6 +51,9 @@ def explore(
     with reporting(console):
         if sum(given is not None for given in (text, file, image)) > 1:
             raise ValueError("give only one of --text, --file and --image")
+        from polyhead.inspect import explorer
+        from polyhead.inspect.explorer.files import Source, check_destination
+
         sources: list[Source] = [source for source in (model, image, *(concept or ())) if source is not None]
         if file is not None:
             with contextlib.suppress(io.UnsupportedOperation):

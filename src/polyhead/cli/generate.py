@@ -5,7 +5,6 @@ import statistics
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated
 
-import torch
 import typer
 from rich.console import Console
 from rich.progress import Progress
@@ -14,6 +13,8 @@ from rich.table import Table
 from polyhead.cli.terminal import new_console, plain, reporting
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from polyhead.cli.generator import Generator, Timing
 
 _COMPARED_TOKENS = 32
@@ -57,6 +58,8 @@ def generate(
     console = new_console()
     with reporting(console):
         text = _read(prompt, file)
+        import torch
+
         from polyhead import hf
         from polyhead.cli.generator import Generator
 
@@ -88,7 +91,7 @@ def _read(prompt: str | None, file: typer.FileText | None) -> str:
     return text
 
 
-def _stream(console: Console, generator: "Generator", name: str, ids: torch.Tensor, tokens: int) -> "Timing":
+def _stream(console: Console, generator: "Generator", name: str, ids: "Tensor", tokens: int) -> "Timing":
     with console.status("Preparing kernels", refresh_per_second=2) as status:
         generator.warm_up(name, ids, tokens)
         status.update(f"Reading {ids.shape[1]} prompt tokens")

@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from polyhead import extras
-from polyhead.convert.shrinking import shrink
 
 if TYPE_CHECKING:
     from polyhead.convert.conversion import convert
     from polyhead.convert.report import Report
+    from polyhead.convert.shrinking import shrink
     from polyhead.convert.uptraining import uptrain
 
 __all__ = ["Report", "convert", "shrink", "uptrain"]
@@ -17,7 +17,10 @@ _WITH_TRANSFORMERS = {"Report": "report", "convert": "conversion", "uptrain": "u
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _WITH_TRANSFORMERS:  # `shrink` needs no extra for polyhead's own layers.
+    """Names load on first use, so that the command's help can read `defaults` without PyTorch."""
+    if name == "shrink":  # It needs no extra for polyhead's own layers.
+        return importlib.import_module(f"{__name__}.shrinking").shrink
+    if name not in _WITH_TRANSFORMERS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     with extras.named():
         importlib.import_module("polyhead.hf")

@@ -5,9 +5,10 @@ import importlib.util
 import os
 import sys
 from collections.abc import Iterable
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-from polyhead.bench.peers.way import Peer
+if TYPE_CHECKING:
+    from polyhead.bench.peers.way import Peer
 
 
 class Source(NamedTuple):
@@ -28,7 +29,7 @@ SOURCES = {
 
 
 class Roster(NamedTuple):
-    peers: dict[str, Peer]
+    peers: dict[str, "Peer"]
     versions: dict[str, str]
     missing: dict[str, str]  # Why, for each peer that cannot run.
 
