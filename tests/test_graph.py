@@ -6,7 +6,7 @@ from checks import name_of
 from elementwise import FLOATS, INTEGERS, SPECIAL, UNDEFINED_AT_INFINITY, function, integer_pairs
 from truth import assert_accurate
 
-from polyhead.graph import functions
+from polyhead.graph import compound, conversions, functions
 from polyhead.graph.evaluate import evaluate
 from polyhead.graph.expr import FUNCTIONS, Tape
 from polyhead.graph.gradient import differentiate
@@ -89,4 +89,5 @@ def test_every_traceable_function_has_a_case(monkeypatch):
         traced(source, torch.ones(1), torch.ones(1))
     for source in INTEGER_SOURCES:
         traced(source, *torch.ones(2, 1, dtype=torch.int64))
-    assert not [name for name, x in table.items() if x.__module__ == functions.__name__ and x not in used]
+    elementwise = [module.__name__ for module in (compound, conversions, functions)]
+    assert not [name for name, x in table.items() if x.__module__ in elementwise and x not in used]

@@ -180,6 +180,23 @@ def test_vectorized_jacobian(outputs):
     check_transform(jacobian, *tensors())
 
 
+def test_functionalize():
+    check_transform(torch.func.functionalize, *tensors())
+
+
+def test_vmap_over_no_samples():
+    q, k, v = inputs()
+    none = q.new_empty(0, *q.shape)
+    assert torch.vmap(lambda q: ph.attention(q, k, v, mask=SEEN))(none).shape == (0, *q.shape[:3], v.shape[3])
+    assert torch.vmap(torch.func.grad(lambda q: ph.attention(q, k, v).sum()))(none).shape == none.shape
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_jit_trace_names_what_to_use():
+    with pytest.raises(RuntimeError, match=r"use torch\.export"):
+        torch.jit.trace(ph.attention, tuple(inputs()))
+
+
 def test_lazily_negated_tensors():
     def negated(function):
         return lambda *x: function(*[torch._neg_view(y) for y in x])

@@ -16,20 +16,13 @@ _Gradient: TypeAlias = Tensor | None
 def attend(q: Tensor, k: Tensor, v: Tensor, program: Program) -> tuple[Tensor, Tensor]:
     """The output and log-sum-exp of the fused kernels, with gradients."""
     if torch.compiler.is_compiling():
-        return operators.attention(q, k, v, *_fields(program, program.tensors))[:2]
+        return operators.attention(q, k, v, *operators.fields(program))[:2]
+    if torch.jit.is_tracing():
+        raise RuntimeError("torch.jit.trace cannot record attention: use torch.export or torch.compile")
+    if modes.functionalized():  # It has no rule for a Function.
+        return reference.attend(q, k, v, program)
     # torch.func cannot differentiate an operator, only a Function with its tensors as plain arguments.
     return _Attention.apply(_Settings(program), q, k, v, *program.tensors)[:2]
-
-
-def _fields(program: Program, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
-    return (
-        program.text,
-        list(tensors),
-        list(program.integers),
-        list(program.reals),
-        program.scale,
-        program.keep_scale,
-    )
 
 
 class _Settings:
@@ -39,14 +32,16 @@ class _Settings:
         self.program = program._replace(tensors=())
         self.slots = list(slots)
 
+    def given(self, tensors: Sequence[Tensor]) -> Program:
+        return Program(self.program.text, tensors, *self.program[2:])
+
 
 class _Attention(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
     def forward(settings: _Settings, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        run = operators.run_forward if operators.needless(*inputs) else operators.attention
-        return run(*inputs[:3], *_fields(settings.program, inputs[3:]))
+        return operators.forward(inputs[0], inputs[1], inputs[2], settings.given(inputs[3:]))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -94,10 +89,9 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def forward(settings: _Settings, out: Tensor, stats: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
-        fields = _fields(settings.program, inputs[5:])
-        needless = operators.needless(out, *[x for x in inputs if x is not None])
-        run = operators.run_backward if needless else operators.attention_backward
-        return tuple(run(*inputs[:5], out, stats, *fields, settings.slots))
+        return tuple(
+            operators.backward((*inputs[:5], out, stats), settings.given(inputs[5:]), settings.slots)
+        )
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -110,7 +104,7 @@ class _Backward(torch.autograd.Function):
         unused_lse = saved[1] is None
         if unused_lse:
             saved[1] = saved[0].new_zeros(saved[0].shape[:3], dtype=torch.float32)
-        program = settings.program._replace(tensors=saved[5:])
+        program = settings.given(saved[5:])
         slots = [slot for slot, x in enumerate(program.tensors) if x.is_floating_point()]
 
         def attend_rows(rows: slice, q: Tensor, k: Tensor, v: Tensor, *floats: Tensor) -> Any:

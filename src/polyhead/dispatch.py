@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-import os
+import warnings
 from typing import NamedTuple, Protocol, cast
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from polyhead import modes
 from polyhead.cache.stored import Keys
+from polyhead.fallback import FallbackWarning
 from polyhead.graph.program import Program
 
 
@@ -59,8 +60,6 @@ class Backend(Protocol):
 
 # The back end for each type of device.
 BACKENDS = {"cpu": "polyhead.cpu", "cuda": "polyhead.cuda"}
-FIRST_PID = os.getpid()  # Back ends load on first use, which may be in a forked child.
-
 _CPU = torch.device("cpu")
 
 
@@ -76,6 +75,11 @@ def backend(q: Tensor) -> Backend:
 class Refusal(NamedTuple):
     reason: str
     surprising: bool = False  # Whether the user could expect a kernel, and has not been warned yet.
+
+    def warn(self, stacklevel: int) -> None:
+        if self.surprising and not torch.compiler.is_compiling():
+            message = f"attention runs on the slower reference: {self.reason}"
+            warnings.warn(message, FallbackWarning, stacklevel=stacklevel + 1)
 
 
 def refusal(q: Tensor, v: Tensor, program: Program) -> Refusal | None:

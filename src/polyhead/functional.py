@@ -2,7 +2,6 @@
 
 import math
 import operator
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,13 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from polyhead import autograd, dispatch, modes, reference, validate
+from polyhead.cache.checks import stored_shape
 from polyhead.cache.places import place
 from polyhead.cache.stored import Keys, Stored
 from polyhead.graph.program import Program
 from polyhead.masks import MaskLike
-from polyhead.operators import dense_rows, needless, new_output
 from polyhead.scores import ScoreLike
-from polyhead.site import FallbackWarning
+from polyhead.strides import dense_rows, new_output
 from polyhead.trace import trace
 from polyhead.watch import Arguments, report, watchers
 
@@ -113,14 +112,14 @@ def prepare(
 
 @modes.uncompiled
 def _trace_stored(q: Tensor, k: Any, v: Any, sinks: Tensor | None, q_offset: Any, *options: Any) -> Program:
-    shape = validate.stored(q, k, v)
+    shape = stored_shape(q, k, v)
     if sinks is not None:
         validate.sinks(sinks, shape, q.device)
     return trace(q, shape, *options, place(k.contents, shape, q_offset))  # type: ignore[call-arg]
 
 
 def _just_a_kernel(*tensors: Tensor) -> bool:
-    return needless(*tensors) and not (torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, tensors)))
+    return modes.eager(*tensors) and not (torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, tensors)))
 
 
 @modes.uncompiled
@@ -141,9 +140,7 @@ def attend_traced(q: Tensor, k: Any, v: Any, program: Program, with_lse: bool = 
         return _attend_stored(q, k, v, program, with_lse)
     refusal = dispatch.refusal(q, v, program)
     if refusal is not None:
-        if refusal.surprising and not torch.compiler.is_compiling():
-            message = f"attention runs on the slower reference: {refusal.reason}"
-            warnings.warn(message, FallbackWarning, stacklevel=3)
+        refusal.warn(stacklevel=3)
         return reference.attend(q, k, v, program)
     if _just_a_kernel(q, k, v, *program.tensors):
         return _launch(dense_rows(q), dense_rows(k), dense_rows(v), program, with_lse)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from polyhead import modes
 from polyhead.recipes import Remade, recipe
-from polyhead.site import Shape, Site, check_broadcasts
+from polyhead.shape import Shape, check_broadcasts
+from polyhead.site import Site
 from polyhead.validate import MAX_LENGTH, integers, positive
 
 __all__ = [
@@ -106,6 +107,11 @@ def as_mask(mask: MaskLike) -> Mask:
         return Mask(lambda s: s.run(mask), fixed=False)
     hint = "; pass its `mask_mod`" if hasattr(mask, "mask_mod") else ""
     raise TypeError(f"mask is a {type(mask).__name__}, expected a mask, a boolean tensor or a function{hint}")
+
+
+def both(first: Any, second: Any) -> Any:
+    """The `&` of two masks, either of which may be None."""
+    return second if first is None else first if second is None else first & second
 
 
 @recipe

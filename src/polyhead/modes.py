@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 _Function = TypeVar("_Function")
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+FIRST_PID = os.getpid()  # PyTorch's threads do not survive a fork, and a back end may load after one.
 
 transformed = torch._C._are_functorch_transforms_active  # Inside vmap, grad and the rest of torch.func.
 batched_gradient = torch._C._functorch.is_legacy_batchedtensor  # As `jacobian(vectorize=True)` passes.
@@ -42,6 +44,13 @@ def forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def functionalized() -> bool:
+    return transformed() and any(
+        level.key() == torch._C._functorch.TransformType.Functionalize
+        for level in torch._C._functorch.get_interpreter_stack()
+    )
+
+
 def in_backward() -> bool:
     """Whether autograd is running this, as it runs a checkpointed forward pass again."""
     return torch._C._current_graph_task_id() != -1
@@ -55,6 +64,11 @@ def version(x: torch.Tensor) -> int | None:
 def observed() -> bool:
     """Whether something records or redirects operators, and so must see ours."""
     return bool(torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state())
+
+
+def eager(*tensors: torch.Tensor) -> bool:
+    """Whether a kernel needs no operator around it, whose dispatch would outlast a small call."""
+    return not (torch.compiler.is_compiling() or transformed() or observed()) and in_memory(tensors)
 
 
 def in_memory(tensors: Iterable[torch.Tensor]) -> bool:

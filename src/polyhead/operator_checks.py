@@ -3,6 +3,7 @@ and kernels take shapes and dtypes on trust."""
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,11 +22,17 @@ def _expected(text: str) -> tuple[list[tuple[int, torch.dtype]], int, int]:
     return [tensors[slot] for slot in sorted(tensors)], len(reals) - sum(reals), sum(reals)
 
 
-def _check_stored(name: str, x: Tensor, device: torch.device) -> None:
+def stored(name: str, x: Tensor, device: torch.device) -> None:
     if x.device != device:
         raise ValueError(f"{name} is on {x.device}, expected it on {device} with q")
     if x.numel() and not x.untyped_storage().data_ptr():
         raise ValueError(f"{name} has no memory, expected a tensor whose storage has not been freed")
+
+
+def shaped(name: str, x: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+    if (x.shape, x.dtype) != (shape, dtype):
+        raise ValueError(f"{name} is {x.dtype} of shape {tuple(x.shape)}, expected {dtype} of {shape}")
+    stored(name, x, device)
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, program: Program) -> None:
@@ -42,34 +49,18 @@ def forward(q: Tensor, k: Tensor, v: Tensor, program: Program) -> None:
             f"but the call was recorded with {_expected(program.text)}"
         )
     for name, x in (("q", q), ("k", k), ("v", v), *(("a mask, bias or table", x) for x in program.tensors)):
-        _check_stored(name, x, q.device)
+        stored(name, x, q.device)
 
 
-def backward(
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    stats: Tensor,
-    program: Program,
-    slots: Sequence[int],
-) -> None:
+def backward(tensors: Sequence[Any], program: Program, slots: Sequence[int]) -> None:
+    grad_out, grad_lse, q, k, v, out, stats = tensors
     forward(q, k, v, program)
     rows = tuple(q.shape[:3])
-    for name, x, shape, dtype in (
-        ("grad_out", grad_out, (*rows, v.shape[3]), q.dtype),
-        ("out", out, (*rows, v.shape[3]), q.dtype),
-        ("grad_lse", grad_lse, rows, torch.float32),
-        ("stats", stats, (*rows, dispatch.backend(q).stats_width(v)), torch.float32),
-    ):
-        if x is not None:
-            if (x.shape, x.dtype) != (shape, dtype):
-                raise ValueError(
-                    f"{name} is {x.dtype} of shape {tuple(x.shape)}, expected {dtype} of {shape}"
-                )
-            _check_stored(name, x, q.device)
+    shaped("grad_out", grad_out, (*rows, v.shape[3]), q.dtype, q.device)
+    shaped("out", out, (*rows, v.shape[3]), q.dtype, q.device)
+    shaped("stats", stats, (*rows, dispatch.backend(q).stats_width(v)), torch.float32, q.device)
+    if grad_lse is not None:
+        shaped("grad_lse", grad_lse, rows, torch.float32, q.device)
     floats = [slot for slot, x in enumerate(program.tensors) if x.is_floating_point()]
     if list(slots) != [slot for slot in floats if slot in slots]:
         raise ValueError(f"slots is {slots}, expected some of the float tensors {floats}, in order")

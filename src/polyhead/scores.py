@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from polyhead.recipes import Remade, recipe
-from polyhead.site import Shape, Site
+from polyhead.shape import Shape
+from polyhead.site import Site
 from polyhead.validate import positive
 
 __all__ = ["Score", "alibi", "chain", "relative_bias", "relative_keys", "softcap"]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from polyhead import masks
 from polyhead.functional import attention
-from polyhead.site import check_broadcasts
+from polyhead.shape import check_broadcasts
 
 
 def scaled_dot_product_attention(

@@ -10,20 +10,19 @@ from polyhead import dropout, validate
 from polyhead.cache.places import Places, locate
 from polyhead.graph.expr import Tape
 from polyhead.graph.indexing import TupleIndexing
+from polyhead.graph.plain import PLAIN
 from polyhead.graph.program import Program
 from polyhead.masks import Mask, MaskLike, as_mask
 from polyhead.scores import Score, ScoreLike, as_score
-from polyhead.site import Shape, Site
+from polyhead.shape import Shape
+from polyhead.site import Site
 
-_PLAIN = Tape().text(None, None, None)
 _SCALES = (2.0**-100, 2.0**100)  # Kernels fold these into their exponential. Any other needs a score.
 
 
 class _Record(NamedTuple):
     text: str
-    tensors: list[
-        Tensor
-    ]  # A cache's table is first. A tensor mask and a bias are last, unless there is dropout.
+    tensors: list[Tensor]  # A cache's table is first. Without dropout, a tensor mask and a bias are last.
     integers: list[Any]  # Those after the two offsets.
     reals: list[float]
     functions: list[Any]
@@ -52,7 +51,7 @@ def trace(
     offset = None if q_offset is None or places is not None else validate.q_offset(q_offset, shape)
     usual = score_mod is None and not probability and _SCALES[0] < scale < _SCALES[1]
     if usual and mask is None and bias is None and table is None:
-        return Program(_PLAIN, (), (), (), scale, 1.0)
+        return Program(PLAIN, (), (), (), scale, 1.0)
 
     rule = None if mask is None else as_mask(mask)
     score = None if score_mod is None else as_score(score_mod)

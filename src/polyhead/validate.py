@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from polyhead import modes
-from polyhead.cache.stored import Stored
-from polyhead.site import Shape, check_broadcasts
+from polyhead.shape import Shape, check_broadcasts
 
 MAX_HEAD_SIZE = 512
 MAX_LENGTH = 2**30
@@ -26,7 +25,9 @@ def inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Sha
     except (AttributeError, ValueError, RuntimeError):
         alike = False
     if not alike or not (q.layout is k.layout is v.layout is torch.strided):
-        raise _unlike(q, k, v)
+        for name, x in (("q", q), ("k", k), ("v", v)):
+            four_axes(name, x)
+        raise unlike(q, k, v)
     if k_dim != dim:
         raise ValueError(f"k has head size {k_dim}, expected that of q, {dim}")
     if v_keys != keys:
@@ -48,7 +49,7 @@ def inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Sha
     return q, k, v, Shape(batch, heads, queries, keys)
 
 
-def _heads(name: str, x: Any) -> None:
+def four_axes(name: str, x: Any) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} is a {type(x).__name__}, expected a tensor")
     if x.is_nested or x.layout != torch.strided:
@@ -59,37 +60,8 @@ def _heads(name: str, x: Any) -> None:
         raise TypeError(f"{name} has dtype {x.dtype}, expected float32, bfloat16, float16 or float64")
 
 
-def appended(k: Tensor, v: Tensor) -> None:
-    """Checks keys and values for a cache."""
-    _heads("k", k)
-    _heads("v", v)
-    if k.shape[:3] != v.shape[:3] or k.dtype != v.dtype or k.device != v.device:
-        found = " and ".join(f"{x.dtype} of shape {tuple(x.shape)} on {x.device}" for x in (k, v))
-        raise ValueError(f"k and v are {found}, expected them to differ only in their head size")
-    if not (k.shape[1] and 0 < k.shape[3] <= MAX_HEAD_SIZE and 0 < v.shape[3] <= MAX_HEAD_SIZE):
-        raise ValueError(
-            f"k and v have shapes {tuple(k.shape)} and {tuple(v.shape)}, "
-            f"expected heads of size 1 to {MAX_HEAD_SIZE}"
-        )
-
-
-def stored(q: Tensor, k: Any, v: Any) -> Shape:
-    """The shape of the scores if k and v come from a cache. It counts keys from position 0."""
-    if not (isinstance(k, Stored) and isinstance(v, Stored) and k.contents is v.contents):
-        raise TypeError(
-            "only one of k and v comes from a cache, or they come from two calls; expected one pair"
-        )
-    k.contents.check_current()
-    _heads("q", q)
-    if q.shape[0] != k.shape[0]:
-        raise ValueError(f"q has {q.shape[0]} batch rows, expected the cache's {k.shape[0]}")
-    return inputs(q, k, v)[3]._replace(keys=max(k.contents.ends, default=0))  # type: ignore[arg-type]
-
-
-def _unlike(q: Any, k: Any, v: Any) -> Exception:
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        if name == "q" or not isinstance(x, Stored):
-            _heads(name, x)
+def unlike(q: Any, k: Any, v: Any) -> Exception:
+    """The error for a q, k and v that differ in dtype or device."""
     if not q.dtype == k.dtype == v.dtype:
         return TypeError(f"q, k and v have dtypes {q.dtype}, {k.dtype} and {v.dtype}, expected one dtype")
     return ValueError(f"q, k and v are on {q.device}, {k.device} and {v.device}, expected one device")

@@ -15,9 +15,9 @@ import torch
 import triton
 
 import polyhead as ph
-from polyhead import operators
 from polyhead.cuda import attend, gradients, hardware, launch
 from polyhead.functional import prepare
+from polyhead.strides import new_output
 
 CARDS = {80: hardware.A100, 86: hardware.Card(86, 84, 99 * 1024), 90: hardware.H100}
 HEADS, KEYS = 8, 2048
@@ -100,7 +100,7 @@ def compile_call(capability, kernel, dtype, dim, feature, tf32, deterministic, e
     if feature in ("pages", "int8"):
         k, v = cached(k, int8=feature == "int8")
     q, k, v, program = prepare(q, k, v, **features(feature, queries, dtype))
-    out, stats = operators.new_output(q, v), torch.empty(1, HEADS, queries, 2)
+    out, stats = new_output(q, v), torch.empty(1, HEADS, queries, 2)
 
     def build(function, programs, args, spec, warps=None):
         name = function.__name__.removesuffix("_kernel")

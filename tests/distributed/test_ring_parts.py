@@ -12,7 +12,7 @@ from polyhead.distributed.partial import Partial
 from polyhead.distributed.schedule import schedule, wishes
 from polyhead.distributed.sight import sight
 from polyhead.distributed.zigzag import Zigzag
-from polyhead.site import Shape
+from polyhead.shape import Shape
 from polyhead.trace import trace
 
 

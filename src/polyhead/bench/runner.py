@@ -17,7 +17,7 @@ from polyhead.bench.peers.way import Peer, Unsupported, Way
 from polyhead.bench.problem import Problem
 from polyhead.bench.results import BUILT_IN, OURS, Limits, Outcome, Result
 from polyhead.cpu import limits
-from polyhead.site import FallbackWarning
+from polyhead.fallback import FallbackWarning
 
 _MOST_WAITING = 0.1  # The share of a race for which a thread may lack a core.
 _PREFERENCE = ("ok", "wrong", "failed", "unsupported")

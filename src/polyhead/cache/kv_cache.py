@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from polyhead import modes, validate
+from polyhead.cache.checks import Counts, check_appended, checked_counts
 from polyhead.cache.pages import Tokens
 from polyhead.cache.pool import Form, Pool
 from polyhead.cache.stored import Contents, Stored
 
-_Counts = Sequence[int] | Tensor
 PAGE_SIZE = 256  # A CPU reads on past the end of a page, which wastes a fifth of its time on pages of 64.
 _LEAST_PAGE = 16  # Kernels look up one page for so many keys.
 
@@ -80,7 +80,7 @@ class KVCache:
         return self._pool.pages.used * sum(data[:1].nbytes for data in self._pool.data)
 
     @modes.uncompiled
-    def append(self, k: Tensor, v: Tensor, lengths: _Counts | None = None) -> tuple[Stored, Stored]:
+    def append(self, k: Tensor, v: Tensor, lengths: Counts | None = None) -> tuple[Stored, Stored]:
         """Adds (batch, kv_heads, tokens, dim) keys and values, and returns all that it holds for `attention`.
 
         For a batch that is padded on the right, `lengths` counts each row's real tokens. The result serves
@@ -94,7 +94,7 @@ class KVCache:
             sequences = [Tokens() for _ in range(batch)]
         if batch != len(sequences):
             raise ValueError(f"k has {batch} batch rows, expected the cache's {len(sequences)}; see `select`")
-        counts = [new] * batch if lengths is None else _counts("lengths", lengths, [new] * batch)
+        counts = [new] * batch if lengths is None else checked_counts("lengths", lengths, [new] * batch)
         ends = [tokens.length + new for tokens in sequences]
         if max(ends, default=0) > validate.MAX_LENGTH:
             raise ValueError(
@@ -112,7 +112,7 @@ class KVCache:
         return self._stored(ends)
 
     def _form_of(self, k: Tensor, v: Tensor) -> Form:
-        validate.appended(k, v)
+        check_appended(k, v)
         form = Form(k.shape[1], k.shape[3], v.shape[3], k.dtype, k.device)
         if self._pool.form not in (None, form):
             raise ValueError(f"k and v have {form}, expected the cache's {self._pool.form}")
@@ -144,7 +144,7 @@ class KVCache:
             Stored(pool.data[1], torch.Size((*rows, v_dim)), dtype, contents),
         )
 
-    def roll_back(self, count: int | _Counts) -> None:
+    def roll_back(self, count: int | Counts) -> None:
         """Takes the last tokens off again: so many from every sequence, or one count for each.
 
         With a window, that reaches to `history` tokens before the start of the furthest append so far.
@@ -154,13 +154,15 @@ class KVCache:
         for tokens, length in zip(self._sequences, lengths, strict=True):
             self._pool.pages.truncate(tokens, length)
 
-    def lengths_without(self, count: int | _Counts) -> list[int]:
+    def lengths_without(self, count: int | Counts) -> list[int]:
         """The lengths that `roll_back(count)` would leave. It raises if that would."""
         sequences, held = self._sequences, list(self.lengths)
         count = count.tolist() if isinstance(count, Tensor) else count
         if not isinstance(count, Sequence):
             count = [validate.positive("roll_back's count", count, least=0)] * len(sequences)
-        lengths = [old - n for old, n in zip(held, _counts("roll_back's count", count, held), strict=True)]
+        lengths = [
+            old - n for old, n in zip(held, checked_counts("roll_back's count", count, held), strict=True)
+        ]
         for tokens, length in zip(sequences, lengths, strict=True):
             if tokens.start and length and length - (self._window or 0) + 1 < tokens.start:
                 raise ValueError(
@@ -169,7 +171,7 @@ class KVCache:
                 )
         return lengths
 
-    def select(self, rows: _Counts) -> Self:
+    def select(self, rows: Counts) -> Self:
         """A cache of just these sequences, to append to some while the others wait. It copies nothing, and
         what is appended to it or rolled back in it is so in this one."""
         part, chosen = copy.copy(self), self._rows(rows)
@@ -193,7 +195,7 @@ class KVCache:
         (gone,) = self._rows([row])
         self.reorder([other for other in range(len(self._sequences)) if other != gone])
 
-    def reorder(self, rows: _Counts) -> None:
+    def reorder(self, rows: Counts) -> None:
         """Makes these the sequences, as beam search does, without copying. Rows may repeat or be left out."""
         old, pages, chosen = self._whole(), self._pool.pages, self._rows(rows)
         first = {row: at for at, row in reversed(list(enumerate(chosen)))}
@@ -209,16 +211,9 @@ class KVCache:
             raise TypeError("a selection cannot add, free or reorder sequences: do that on the whole cache")
         return self._pool.sequences
 
-    def _rows(self, rows: _Counts) -> list[int]:
+    def _rows(self, rows: Counts) -> list[int]:
         numbers, count = validate.integers("rows", rows, dims=(1,)).tolist(), len(self._sequences)
         for row in numbers:
             if not -count <= row < count:
                 raise IndexError(f"row {row} is not among the cache's {count} sequences")
         return [row % count for row in numbers]
-
-
-def _counts(name: str, values: _Counts, most: list[int]) -> list[int]:
-    counts = validate.integers(name, values, dims=(1,)).tolist()
-    if len(counts) != len(most) or not all(0 <= n <= top for n, top in zip(counts, most, strict=True)):
-        raise ValueError(f"{name} is {counts}, expected one for each sequence, from 0 to {most}")
-    return counts

@@ -8,7 +8,7 @@ from torch import Tensor
 from polyhead import validate
 from polyhead.cache.stored import Contents, on_device
 from polyhead.graph.expr import Expr
-from polyhead.site import Shape
+from polyhead.shape import Shape
 from polyhead.validate import MAX_LENGTH
 
 

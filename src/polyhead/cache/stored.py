@@ -14,9 +14,7 @@ class Contents(NamedTuple):
     table: Tensor  # (batch, pages), int32. Rows are filled up with page 0.
     starts: list[int]  # For each sequence, the position in its first slot.
     lengths: list[int]
-    ends: list[
-        int
-    ]  # The position after that of its last query, which lies in the padding of a ragged append.
+    ends: list[int]  # The position after that of its last query: in the padding, after a ragged append.
     window: int | None
     pool: Any  # All this holds while the pool's `changes` stay as they are.
     changes: int

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from polyhead import KVCache
+from polyhead.cache.kv_cache import KVCache
 from polyhead.convert.stack import Block, Stack
 
 _PASSAGE = 512  # Tokens. Short passages decode in larger batches, and vary more.

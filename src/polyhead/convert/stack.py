@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.activations import NewGELUActivation
 
-from polyhead import KVCache, hf, masks
+from polyhead import hf, masks
+from polyhead.cache.kv_cache import KVCache
 from polyhead.convert import families, precision
 from polyhead.convert.projections import assign
 from polyhead.nn import Attention, RotaryEmbedding

@@ -19,7 +19,7 @@ from polyhead.cpu.threads import team
 from polyhead.graph.nodes import parse
 from polyhead.graph.program import Program, division_error, index_error
 from polyhead.huge_pages import in_huge_pages
-from polyhead.operators import new_output
+from polyhead.strides import new_output
 
 
 def load_kernel(builder: str, *args: Any) -> tuple[Any, int]:

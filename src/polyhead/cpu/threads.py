@@ -6,7 +6,7 @@ import threading
 
 import torch
 
-from polyhead.dispatch import FIRST_PID
+from polyhead.modes import FIRST_PID
 
 _Work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 

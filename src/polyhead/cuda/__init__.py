@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from polyhead.cuda import faults, handover, hardware, plain, tiles
+from polyhead.cuda import faults, handover, hardware, tiles
+from polyhead.graph import plain
 from polyhead.graph.program import Program
 
 _INSTALL = "pip install 'triton>=3.6'"

@@ -16,7 +16,7 @@ from polyhead.cuda.outputs import laid_out_like
 from polyhead.cuda.scheduling import schedules
 from polyhead.cuda.spec import Spec
 from polyhead.graph.program import Program
-from polyhead.operators import new_output
+from polyhead.strides import new_output
 
 _WAVES = 3  # Of programs, so that the uneven last one costs little.
 

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.backends import cuda as sdpa
 
-from polyhead.cuda import hardware, plain
+from polyhead.cuda import hardware
 from polyhead.cuda.outputs import fill, laid_out_like
+from polyhead.graph import plain
 from polyhead.graph.program import Program
 
 _LEAST_QUERIES = 128  # With fewer, their tiles are mostly empty and ours pack heads or split keys.
@@ -45,7 +46,7 @@ def route(q: Tensor, k: Any, v: Any, program: Program) -> Route | None:
     if not isinstance(k, Tensor):  # They cannot read a cache's pages.
         return None
     causal = plain.causal_offset(program) == 0 and q.shape[2] == k.shape[2]
-    if not (causal or plain.is_dense(program)) or not all(map(_regular, (q, k, v))):
+    if not (causal or program.text == plain.PLAIN) or not all(map(_regular, (q, k, v))):
         return None
     kernel = available(q, k, v, causal)
     return None if kernel is None else Route(kernel, causal)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from polyhead.cuda import widths
 from polyhead.cuda.faults import DIVISION, FIRST_SLOT
-from polyhead.graph.nodes import FLOAT_FUNCTIONS, Graph
+from polyhead.graph.nodes import DIVISIONS, FLOAT_FUNCTIONS, Graph
 
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
@@ -100,7 +100,7 @@ class Lines:
             coarse = self.variant.coarse and "score" in self.graph.inputs[index]
             return (_ON_COARSE_FLOATS if coarse else _ON_FLOATS)[op].format(*(f"x{arg}" for arg in args))
 
-        if op in ("floordiv", "mod") and self.bounds[args[1]][0] <= 0 <= self.bounds[args[1]][1]:
+        if op in DIVISIONS and self.bounds[args[1]][0] <= 0 <= self.bounds[args[1]][1]:
             self.faults.append(Fault(args[1], f"(x{args[1]} == 0)", DIVISION))
         widest = "tl.int64" if "tl.int64" in [self._type(x) for x in (index, *args)] else "tl.int32"
         text = _ON_INTEGERS[op].format(*(self._as(arg, widest) for arg in args))

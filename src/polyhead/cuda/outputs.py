@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from polyhead.operators import new_output
+from polyhead.strides import new_output
 
 
 def fill(fresh: Tensor, result: Tensor) -> Tensor:

@@ -1,19 +1,17 @@
 """`SpreadCache`: a K/V cache whose pages are dealt out to the ranks."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from polyhead import modes, validate
-from polyhead.cache.kv_cache import PAGE_SIZE, KVCache, _counts
+from polyhead.cache.checks import Counts, check_appended, checked_counts
+from polyhead.cache.kv_cache import PAGE_SIZE, KVCache
 from polyhead.cache.stored import Stored, on_device
+from polyhead.cache.undo import undone_on_error
 from polyhead.distributed.ranks import Group, Ranks
 from polyhead.distributed.zigzag import Zigzag, within
-from polyhead.nn.undo import undone_on_error
-
-_Counts = Sequence[int] | Tensor
 
 
 class Deal(NamedTuple):
@@ -78,16 +76,16 @@ class SpreadCache(KVCache):
         return ranks
 
     @modes.uncompiled
-    def append(self, k: Tensor, v: Tensor, lengths: _Counts | None = None) -> tuple[Spread, Spread]:  # type: ignore[override]
+    def append(self, k: Tensor, v: Tensor, lengths: Counts | None = None) -> tuple[Spread, Spread]:  # type: ignore[override]
         """As `KVCache.append`. Each rank keeps the tokens of its own pages. If one raises, all do."""
         ranks, k, v = self.ranks(), modes.autocast(k), modes.autocast(v)
         with undone_on_error(cache=self), ranks.agreement() as notes:
-            validate.appended(k, v)
+            check_appended(k, v)
             batch, _, new, _ = k.shape
             starts = self._lengths or [0] * batch
             if batch != len(starts):
                 raise ValueError(f"k has {batch} batch rows, expected the cache's {len(starts)}")
-            counts = [new] * batch if lengths is None else _counts("lengths", lengths, [new] * batch)
+            counts = [new] * batch if lengths is None else checked_counts("lengths", lengths, [new] * batch)
             if max(starts, default=0) + new > validate.MAX_LENGTH:
                 raise ValueError(f"a sequence would have more than {validate.MAX_LENGTH} tokens")
             after = [start + count for start, count in zip(starts, counts, strict=True)]
@@ -115,7 +113,7 @@ class SpreadCache(KVCache):
         return k[rows, :, at].transpose(1, 2), v[rows, :, at].transpose(1, 2), counts
 
     @modes.uncompiled
-    def append_shards(self, k: Tensor, v: Tensor, lengths: _Counts | None = None) -> None:
+    def append_shards(self, k: Tensor, v: Tensor, lengths: Counts | None = None) -> None:
         """Appends a prompt of which each rank has only its `shard`. `lengths` counts in the whole prompt."""
         ranks, k, v = self.ranks(), modes.autocast(k), modes.autocast(v)
         with ranks.agreement() as notes:
@@ -126,7 +124,7 @@ class SpreadCache(KVCache):
         layout, sizes = Zigzag.of("k", notes.all), [k.shape[3], v.shape[3]]
         with ranks.agreement():
             whole = [layout.length] * len(k)
-            counts = whole if lengths is None else _counts("lengths", lengths, whole)
+            counts = whole if lengths is None else checked_counts("lengths", lengths, whole)
         with undone_on_error(cache=self):
             for rank, chunk in layout.in_order():
                 if rank == ranks.rank:
@@ -145,7 +143,7 @@ class SpreadCache(KVCache):
         k, v = (Spread(x, ranks, self._deal, self.lengths, tuple(ends)) for x in own)
         return k, v
 
-    def roll_back(self, count: int | _Counts) -> None:
+    def roll_back(self, count: int | Counts) -> None:
         self._lengths = self.lengths_without(count)
         self._pool.changes += 1
         for tokens, length in zip(self._sequences, self._lengths, strict=True):
@@ -155,10 +153,10 @@ class SpreadCache(KVCache):
         self._lengths.append(0)
         return super().add()
 
-    def reorder(self, rows: _Counts) -> None:
+    def reorder(self, rows: Counts) -> None:
         lengths = [self._lengths[row] for row in self._rows(rows)]
         super().reorder(rows)
         self._lengths = lengths
 
-    def select(self, rows: _Counts) -> NoReturn:
+    def select(self, rows: Counts) -> NoReturn:
         raise TypeError("a SpreadCache has no selections: give the rows that wait a length of 0 in `append`")

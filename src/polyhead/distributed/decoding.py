@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from polyhead import dispatch, masks, modes, operators, validate
+from polyhead import dispatch, masks, modes
+from polyhead.cache.checks import stored_shape
 from polyhead.distributed import formula, fused
 from polyhead.distributed.cache import Spread
 from polyhead.distributed.moving import moved
@@ -58,15 +59,14 @@ def on_spread(q: Tensor, k: Any, v: Any, options: Options) -> Tensor:
 
 
 def _own_part(q: Tensor, k: Spread, v: Spread, options: Options, notes: Notes) -> Partial:
-    shape = validate.stored(q, k.own, v.own)._replace(keys=max(k.ends, default=0))
+    shape = stored_shape(q, k.own, v.own)._replace(keys=max(k.ends, default=0))
     notes.tensor("q", q)
     notes.digest("the cache's lengths", k.lengths)
     if options.q_offset is None:
         firsts = [end - shape.queries for end in k.ends]
         options = options._replace(q_offset=firsts if len(set(firsts)) > 1 else max(firsts, default=0))
     if len(set(k.lengths)) > 1:  # A shorter sequence's unused slots lie at positions past its end.
-        real = masks.padding(k.lengths)
-        options = options._replace(mask=real if options.mask is None else real & options.mask)
+        options = options._replace(mask=masks.both(masks.padding(k.lengths), options.mask))
     program = options.traced(q, shape, notes)
     if torch.is_grad_enabled() and any(
         x is not None and x.requires_grad for x in (q, options.sinks, *program.tensors)
@@ -76,7 +76,7 @@ def _own_part(q: Tensor, k: Spread, v: Spread, options: Options, notes: Notes) -
 
     page, rank, ranks = k.deal
     program, _ = moved(program, {"k": range(rank * page, shape.keys)}, (page, ranks * page))
-    if dispatch.refusal(q, v.own, program) is None and operators.needless(q, *program.tensors):  # type: ignore[arg-type]
+    if dispatch.refusal(q, v.own, program) is None and modes.eager(q, *program.tensors):  # type: ignore[arg-type]
         return fused.forward(q, k.own, v.own, program)
     if not (q.numel() and v.own.numel()):
         return Partial.empty(q, v.own.shape[3])

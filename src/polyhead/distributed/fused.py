@@ -14,6 +14,7 @@ from polyhead import dispatch, operators
 from polyhead.cache.stored import Stored
 from polyhead.distributed.partial import Partial, finite, inverse
 from polyhead.graph.program import Program
+from polyhead.strides import dense_rows, new_output
 
 
 def _on_cpu_kernels(q: Tensor) -> bool:
@@ -41,13 +42,12 @@ def _remainder(stats: Tensor, out: Tensor) -> Tensor:
 
 def forward(q: Tensor, k: Any, v: Any, program: Program) -> Partial:
     if isinstance(k, Stored):
-        backend, q = dispatch.backend(q), operators.dense_rows(q)
-        out = operators.new_output(q, v)
+        backend, q = dispatch.backend(q), dense_rows(q)
+        out = new_output(q, v)
         stats = q.new_empty((*q.shape[:3], backend.stats_width(v)), dtype=torch.float32)
         backend.forward(q, k, v, program, out, None, stats)
     else:
-        run = operators.run_forward if operators.needless(q, k, v, *program.tensors) else operators.attention
-        out, _, stats = run(q, k, v, *program[:6])
+        out, _, stats = operators.forward(q, k, v, program)
     peak, second = stats[..., 0].double() * _unit(program), stats[..., 1].double()
     if not _on_cpu_kernels(q):
         return Partial.of(out.float(), peak, second.exp())
@@ -74,6 +74,4 @@ def backward(
     slots: Sequence[int],
 ) -> Sequence[Tensor]:
     """From the gradients of the output and log-sum-exp, those of q, k, v and the tensors in `slots`."""
-    needless = operators.needless(*[x for x in grads if x is not None], *inputs, *program.tensors)
-    run = operators.run_backward if needless else operators.attention_backward
-    return run(*grads, *inputs, out, stats, *program[:6], list(slots))
+    return operators.backward((*grads, *inputs, out, stats), program, slots)

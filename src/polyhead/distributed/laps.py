@@ -19,7 +19,7 @@ from polyhead.distributed.ranks import Ranks, Transfer
 from polyhead.distributed.schedule import Block, Schedule, Step
 from polyhead.distributed.zigzag import within
 from polyhead.graph.program import Program
-from polyhead.site import Shape
+from polyhead.shape import Shape
 
 MOST_LAPS = 8
 LEAST_SCORES = {"cpu": 2**24, "other": 2**31}  # In a step of a lap: enough to outweigh starting its messages.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from polyhead import modes, validate
+from polyhead.cache.checks import stored_shape
 from polyhead.cache.kv_cache import KVCache
 from polyhead.cache.places import place
 from polyhead.cache.stored import Stored
@@ -127,7 +128,7 @@ class AcrossRanks(InProcess):
             return on_spread(q, k, v, options)
         q, k, v = map(modes.autocast, (q, k, v))
         if isinstance(k, Stored):
-            shape = validate.stored(q, k, v)
+            shape = stored_shape(q, k, v)
             options = options._replace(q_offset=place(k.contents, shape, options.q_offset))
         else:
             q, k, v, shape = validate.inputs(q, k, v)

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 import torch
 
-from polyhead.cuda.plain import causal_offset
 from polyhead.graph.expr import Expr, Tape
 from polyhead.graph.nodes import KINDS, Graph
+from polyhead.graph.plain import PLAIN, causal_offset
 from polyhead.graph.program import Program
 
 Index = tuple[slice, ...]
@@ -47,7 +47,7 @@ def unmasked(program: Program) -> Program:
     """The program where its mask hides nothing. If no feature is left, it is the plain one."""
     if program.graph.score is not None or program.graph.keep is not None:
         return program
-    return Program(Tape().text(None, None, None), (), (), (), program.scale, 1.0)
+    return Program(PLAIN, (), (), (), program.scale, 1.0)
 
 
 @functools.lru_cache(maxsize=256)

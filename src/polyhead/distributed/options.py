@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import itertools
-import warnings
 import zlib
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from polyhead.distributed.moving import moved
 from polyhead.distributed.ranks import Notes, Ranks
 from polyhead.graph.evaluate import evaluate
 from polyhead.graph.program import Program
-from polyhead.site import FallbackWarning, Shape
+from polyhead.shape import Shape
 from polyhead.trace import trace
 
 _MOST_COMPARED = 2**20  # Elements of one tensor.
@@ -105,8 +104,5 @@ def local(name: str, x: Any) -> Any:
 
 
 def warn_of_fallback(q: Tensor, v: Any, program: Program) -> None:
-    refusal = dispatch.refusal(q, v, program)
-    if refusal is not None and refusal.surprising:
-        warnings.warn(
-            f"attention runs on the slower reference: {refusal.reason}", FallbackWarning, stacklevel=5
-        )
+    if refusal := dispatch.refusal(q, v, program):
+        refusal.warn(stacklevel=5)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from polyhead.cache.pool import CacheFullError
-from polyhead.site import FallbackWarning
+from polyhead.fallback import FallbackWarning
 
 Group: TypeAlias = "dist.ProcessGroup | DeviceMesh | None"
 

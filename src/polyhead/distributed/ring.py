@@ -15,12 +15,11 @@ from polyhead.distributed.schedule import schedule, wishes
 from polyhead.distributed.sight import sight
 from polyhead.distributed.zigzag import Zigzag
 from polyhead.functional import with_sinks
+from polyhead.graph.nodes import FALLIBLE
 from polyhead.huge_pages import in_huge_pages
 from polyhead.masks import MaskLike
-from polyhead.operators import new_output
 from polyhead.scores import ScoreLike
-
-_FALLIBLE = ("load", "call", "floordiv", "mod")  # These may fail at positions that only one rank has.
+from polyhead.strides import new_output
 
 
 def ring_attention(
@@ -71,7 +70,8 @@ def on_ring(ranks: Ranks, q: Tensor, k: Tensor, v: Tensor, options: Options) -> 
         learned = [name for name, x in inputs.items() if any(y.requires_grad for y in x)]
         learned = learned if torch.is_grad_enabled() else []
         notes.same["what needs a gradient"] = ", ".join(learned) or "nothing"
-        notes.own = wishes(seen), any(node.op in _FALLIBLE for node in program.graph.nodes)
+        # A program may fail at positions that only one rank has.
+        notes.own = wishes(seen), any(node.op in FALLIBLE for node in program.graph.nodes)
     wished, fallible = zip(*notes.all, strict=True)
     steps = schedule(ranks.rank, own, keys, seen, wished)
     heads = cut_heads(shape._replace(queries=queries.held(0), keys=keys.held(0)), k.shape[1], q.device)

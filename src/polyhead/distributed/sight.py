@@ -12,7 +12,7 @@ from polyhead.graph.evaluate import evaluate
 from polyhead.graph.nodes import Graph, Node
 from polyhead.graph.program import Program
 from polyhead.plan import plan
-from polyhead.site import Shape
+from polyhead.shape import Shape
 
 _KEY_TILES, _LEAST_CUTS = 128, 4  # Tiles along all the keys, and the fewest along one chunk.
 

@@ -1,3 +1,4 @@
 """The expression graph that masks, score functions and dropout are traced into."""
 
-from polyhead.graph import functions, indexing, rows  # noqa: F401  They fill the table of functions.
+# They fill the table of functions.
+from polyhead.graph import compound, conversions, functions, indexing, rows  # noqa: F401

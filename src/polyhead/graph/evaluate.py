@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from polyhead import modes
-from polyhead.graph.nodes import FLOAT_FUNCTIONS, KINDS, Graph
+from polyhead.graph.nodes import DIVISIONS, FLOAT_FUNCTIONS, KINDS, Graph
 from polyhead.graph.program import Program, division_error, index_error
 
 _SMALL_TABLE = 2**22
@@ -50,7 +50,7 @@ def evaluate(
             result = args[0].to(dtype)
         elif op == "narrow":
             result = args[0].to(getattr(torch, value)).to(dtype)
-        elif op in ("floordiv", "mod"):
+        elif op in DIVISIONS:
             _refuse(args[1] == 0, live, division_error)
             result = _OPERATIONS[op](args[0], args[1].masked_fill(args[1] == 0, 1))
         else:

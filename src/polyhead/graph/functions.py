@@ -1,4 +1,4 @@
-"""PyTorch's element-wise functions and tensor methods, written in the graph's few operations.
+"""PyTorch's arithmetic, comparisons and rounding, written in the graph's few operations.
 
 A user's number is compared by a method, as in `x.lt(n)`: torch.compile mishandles `x < n` for a symbolic n.
 """
@@ -16,7 +16,6 @@ from polyhead.graph.expr import (
     apply,
     common_dtype,
     float_dtype,
-    not_scalar,
     tape_of,
 )
 from polyhead.graph.nodes import FLOAT_FUNCTIONS
@@ -28,7 +27,7 @@ def where(condition: Any, input: Any, other: Any) -> Expr:
     return tape.emit("where", dtype, args)
 
 
-def _unified(x: Any, y: Any, dtype: torch.dtype | None = None) -> tuple[Expr, Expr]:
+def unified(x: Any, y: Any, dtype: torch.dtype | None = None) -> tuple[Expr, Expr]:
     tape, dtype = tape_of([x, y]), dtype or common_dtype([x, y])
     return tape.lift(x, dtype), tape.lift(y, dtype)
 
@@ -86,7 +85,7 @@ def _div(input: Any, other: Any, rounding_mode: str | None = None) -> Expr:
         return apply("div", input, other, dtype=float_dtype([input, other]))
     if rounding_mode not in ("floor", "trunc") or dtype == torch.bool:
         raise Unfusable(f"division of {dtype} with rounding_mode={rounding_mode!r}")
-    x, y = _unified(input, other)
+    x, y = unified(input, other)
     if dtype.is_floating_point:
         if rounding_mode == "trunc":
             return (x / y).trunc()
@@ -101,7 +100,7 @@ def _opposed(rest: Expr, divisor: Expr) -> Expr:
 
 
 def _remainder(input: Any, other: Any) -> Expr:
-    x, y = _unified(input, other)
+    x, y = unified(input, other)
     if not x.dtype.is_floating_point:
         return _arithmetic("mod")(x, y)
     rest = _fmod(x, y)
@@ -109,7 +108,7 @@ def _remainder(input: Any, other: Any) -> Expr:
 
 
 def _fmod(input: Any, other: Any) -> Expr:
-    x, y = _unified(input, other)
+    x, y = unified(input, other)
     if x.dtype.is_floating_point:
         return apply("fmod", x, y)
     rest = abs(x) % abs(y)
@@ -123,13 +122,13 @@ def _neg(input: Expr) -> Expr:
 
 
 def _pow(input: Any, exponent: Any) -> Expr:
-    x, y = _unified(input, exponent)
+    x, y = unified(input, exponent)
     if x.dtype == torch.bool:
         raise Unfusable("`pow` on bools")
     return apply("pow", x, y)
 
 
-def _clamp(input: Any, min: Any = None, max: Any = None) -> Expr:
+def clamp(input: Any, min: Any = None, max: Any = None) -> Expr:
     # At a bound PyTorch's clamp passes the whole gradient on, where its maximum would pass half.
     x = tape_of([input, min, max]).lift(input, common_dtype([y for y in (input, min, max) if y is not None]))
     if min is not None:
@@ -152,93 +151,12 @@ def _extreme(pick: Callable[..., Expr]) -> Callable[..., Expr]:
     return function
 
 
-def _sigmoid(input: Expr) -> Expr:
-    negative = input < 0  # Each side takes the form that cannot overflow, nor can its derivative.
-    small = where(negative, input, -input).exp()
-    return where(negative, small, 1) / (1 + small)
-
-
-def _softplus(input: Expr, beta: float = 1.0, threshold: float = 20.0) -> Expr:
-    x = input * beta
-    return where(x.gt(threshold), input, _clamp(x, max=threshold).exp().log1p() / beta)
-
-
-def _gelu(input: Expr, approximate: str = "none") -> Expr:
-    if approximate == "tanh":
-        return (
-            0.5 * input * (1 + (math.sqrt(2 / math.pi) * (input + 0.044715 * input * input * input)).tanh())
-        )
-    return 0.5 * input * (1 + (input * math.sqrt(0.5)).erf())
-
-
-def _elu(input: Expr, alpha: float = 1.0, inplace: bool = False) -> Expr:
-    return where(input > 0, input, alpha * _clamp(input, max=0).expm1())
-
-
-def _logaddexp(input: Any, other: Any) -> Expr:
-    x, y = _unified(input, other, float_dtype([input, other]))
-    return maximum(x, y) + (-abs(where(x == y, 0, x - y))).exp().log1p()
-
-
-def _atan2(input: Any, other: Any) -> Expr:
-    y, x = _unified(input, other, float_dtype([input, other]))
-    corner = y.isinf() & x.isinf()
-    y, x = where(corner, y.sign(), y), where(corner, x.sign(), x)
-    steep = abs(y) > abs(x)  # The smaller is divided by the larger, which keeps the gradient finite.
-    larger = where(steep, y, x)
-    angle = (where(steep, x, y) / where(larger == 0, 1, larger)).atan()
-    half_turn = where(y < 0, -math.pi, math.pi)
-    return where(steep, half_turn / 2 - angle, where(x < 0, angle + half_turn, angle))
-
-
-def _hardtanh(input: Expr, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Expr:
-    return where(input.le(min_val), min_val, where(input.ge(max_val), max_val, input))
-
-
 def _nan_to_num(input: Expr, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Expr:
     if not input.dtype.is_floating_point:
         return input
     largest = torch.finfo(input.dtype).max
     x = where(input == math.inf, largest if posinf is None else posinf, input)
     return where(input != input, nan, where(input == -math.inf, -largest if neginf is None else neginf, x))
-
-
-def _to(input: Any, *args: Any, **kwargs: Any) -> Any:
-    dtype = input.dtype
-    for target in (*args, *kwargs.values()):
-        if isinstance(target, (Expr, torch.Tensor, torch.dtype)):
-            dtype = target if isinstance(target, torch.dtype) else target.dtype
-        elif isinstance(target, type) or (isinstance(target, str) and target.startswith("torch.")):
-            raise Unfusable(f"a conversion to {target} rather than to a torch.dtype")
-    return input.stored_as(dtype) if isinstance(input, Expr) else input.to(dtype)
-
-
-def _clone(input: Expr) -> Expr:
-    if input.tape.needs_gradients and not torch.is_grad_enabled():
-        input.tape.refuse_gradients([input])
-    return input
-
-
-def _new_tensor(input: Expr, data: Any, dtype: torch.dtype | None = None, device: Any = None) -> Expr:
-    if isinstance(data, (list, tuple)):
-        raise Unfusable("`new_tensor` of a list")
-    return input.tape.lift(data, dtype or input.dtype)
-
-
-def _full_like(input: Any, fill_value: Any, dtype: torch.dtype | None = None, device: Any = None) -> Expr:
-    if input.shape:
-        raise not_scalar(input.shape)
-    return tape_of([input, fill_value]).lift(fill_value, dtype or input.dtype)
-
-
-def _new_full(input: Expr, size: Any, fill_value: Any, **options: Any) -> Expr:
-    if tuple(size) not in ((), (1,)):
-        raise Unfusable(f"a new tensor of shape {tuple(size)}")
-    return _new_tensor(input, fill_value, **options)
-
-
-def _cast_to(dtype: torch.dtype) -> Callable[[Expr], Expr]:
-    return lambda input: input.stored_as(dtype)
 
 
 FUNCTIONS.update({op: _on_floats(op) for op in FLOAT_FUNCTIONS})
@@ -262,9 +180,9 @@ FUNCTIONS.update(
         "maximum": maximum,
         "min": _extreme(minimum),
         "max": _extreme(maximum),
-        "clamp": _clamp,
-        "clamp_min": lambda input, min: _clamp(input, min=min),
-        "clamp_max": lambda input, max: _clamp(input, max=max),
+        "clamp": clamp,
+        "clamp_min": lambda input, min: clamp(input, min=min),
+        "clamp_max": lambda input, max: clamp(input, max=max),
         "lerp": lambda input, end, weight: input + weight * (end - input),
         "where": where,
         "where_method": lambda input, condition, other: where(condition, input, other),
@@ -291,49 +209,6 @@ FUNCTIONS.update(
         "ceil": _rounding(lambda x: -(-x).floor()),
         "trunc": _rounding(lambda x: where(x < 0, x.ceil(), x.floor())),
         "frac": lambda input: input - input.trunc(),
-        # Transcendental functions and activations
-        "log10": lambda input: input.log() / math.log(10),
-        "logaddexp": _logaddexp,
-        "logit": lambda input: (input / (1 - input)).log(),
-        "atan2": _atan2,
-        "tan": lambda input: input.sin() / input.cos(),
-        "sinh": lambda input: (input.expm1() - (-input).expm1()) / 2,
-        "cosh": lambda input: (input.exp() + (-input).exp()) / 2,
-        "sigmoid": _sigmoid,
-        "log_sigmoid": lambda input: -_softplus(-input, threshold=40.0),
-        "softplus": _softplus,
-        "softsign": lambda input: input / (1 + abs(input)),
-        "relu": lambda input, inplace=False: where(input <= 0, 0, input),
-        "leaky_relu": lambda input, negative_slope=0.01, inplace=False: where(
-            input > 0, input, input * negative_slope
-        ),
-        "hardtanh": _hardtanh,
-        "relu6": lambda input, inplace=False: _hardtanh(input, 0.0, 6.0),
-        "elu": _elu,
-        "gelu": _gelu,
-        "silu": lambda input, inplace=False: input * _sigmoid(input),
-        "mish": lambda input, inplace=False: input * _softplus(input).tanh(),
-        # Conversions and new values
-        "to": _to,
-        "bool": _cast_to(torch.bool),
-        "int": _cast_to(torch.int32),
-        "long": _cast_to(torch.int64),
-        "half": _cast_to(torch.float16),
-        "bfloat16": _cast_to(torch.bfloat16),
-        "float": _cast_to(torch.float32),
-        "double": _cast_to(torch.float64),
-        "clone": _clone,
-        "size": lambda input, dim=None: input.shape if dim is None else input.shape[dim],
-        "dim": lambda input: input.ndim,
-        "is_floating_point": lambda input: input.dtype.is_floating_point,
-        "detach": lambda input: apply("detach", input),
-        "full_like": _full_like,
-        "zeros_like": lambda input, **options: _full_like(input, 0, **options),
-        "ones_like": lambda input, **options: _full_like(input, 1, **options),
-        "new_tensor": _new_tensor,
-        "new_full": _new_full,
-        "new_zeros": lambda input, size, **options: _new_full(input, size, 0, **options),
-        "new_ones": lambda input, size, **options: _new_full(input, size, 1, **options),
     }
 )
 
@@ -359,9 +234,5 @@ _ALIASES = {
     "bitwise_right_shift": "rshift",
     "trunc": "fix",
     "atan": "arctan",
-    "sigmoid": "expit",
-    "to": "type type_as",
-    "atan2": "arctan2",
-    "clone": "contiguous positive",
 }
 FUNCTIONS.update({alias: FUNCTIONS[name] for name, aliases in _ALIASES.items() for alias in aliases.split()})

@@ -42,6 +42,8 @@ FLOAT_FUNCTIONS = (
     *("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt"),
     *("tanh", "erf", "sin", "cos", "atan", "floor", "round"),
 )
+DIVISIONS = ("floordiv", "mod")  # They fail where their second argument is zero.
+FALLIBLE = ("load", "call", *DIVISIONS)
 
 
 class Node(NamedTuple):

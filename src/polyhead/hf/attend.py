@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from transformers.utils.output_capturing import _active_collector
 
-from polyhead import attention, masks, scores
-from polyhead.functional import prepare
+from polyhead import masks, scores
+from polyhead.functional import attention, prepare
 from polyhead.hf.cache import in_place
 from polyhead.hf.lazy import Lazy
 from polyhead.maps import attention_and_weights
@@ -70,7 +70,7 @@ def attend(
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         mask = _from_flags(causal, sliding_window, *sizes[1:])
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
-        mask = _both(_packing(cu_seq_lens_q, cu_seq_lens_k, *sizes), mask)
+        mask = masks.both(_packing(cu_seq_lens_q, cu_seq_lens_k, *sizes), mask)
     k, v = in_place(key, value)
     options: dict[str, Any] = {
         "mask": mask,
@@ -95,10 +95,6 @@ def _collecting_weights() -> bool:
     return any(name.endswith("attentions") for name in _active_collector.get() or ())
 
 
-def _both(mask: masks.Mask, other: "masks.MaskLike | None") -> masks.Mask:
-    return mask if other is None else mask & other
-
-
 def _from_tensor(tensor: Tensor, bias: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
     """The `mask` and `bias` for a dense mask, boolean or additive."""
     if not isinstance(tensor, Tensor):
@@ -117,7 +113,7 @@ def _from_flags(causal: bool, window: int | None, queries: int, keys: int) -> ma
             f"a causal layer got {queries} queries, {keys} keys and no attention_mask, expected a mask: "
             "without one the queries' positions among the keys are unknown"
         )
-    return mask if window is None else _both(masks.window(window), mask)
+    return mask if window is None else masks.both(masks.window(window), mask)
 
 
 def _packing(

@@ -11,7 +11,7 @@ from polyhead.graph.program import Program
 from polyhead.inspect.history import History
 from polyhead.inspect.statistics import Statistics, statistics
 from polyhead.maps import Map, Rows, Slots
-from polyhead.site import Shape
+from polyhead.shape import Shape
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ from polyhead.inspect.call import Call
 from polyhead.inspect.history import History, copy_of
 from polyhead.inspect.watching import none_seen, watching
 from polyhead.maps import Slots
-from polyhead.site import Shape
+from polyhead.shape import Shape
 
 _REMEMBERED = 2  # Tensors of earlier calls: a decoder's self- and cross-attention take turns.
 

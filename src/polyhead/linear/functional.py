@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from polyhead import dispatch, modes, validate
+from polyhead.fallback import FallbackWarning
 from polyhead.linear import chunked, fused, handover
 from polyhead.linear.inputs import checked
-from polyhead.site import FallbackWarning
 
 
 def linear_attention(

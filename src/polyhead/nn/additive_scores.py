@@ -3,12 +3,31 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from polyhead import dispatch, modes, operators
+from polyhead import dispatch, modes
+from polyhead.reference import widened
 
 _CHUNK_FEATURES = 2**21
+
+
+class AdditiveScore(nn.Module):
+    """`vector . tanh(query(x) + key(context))`, in two halves so that the keys are projected once."""
+
+    def __init__(self, dim: int, context_dim: int, hidden_dim: int, bias: bool, **like: Any) -> None:
+        super().__init__()
+        self.query = nn.Linear(dim, hidden_dim, bias=False, **like)
+        self.key = nn.Linear(context_dim, hidden_dim, bias, **like)
+        self.vector = nn.Parameter(torch.empty(hidden_dim, **like))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = len(self.vector) ** -0.5
+        nn.init.uniform_(self.vector, -bound, bound)
+
+    def forward(self, x: Tensor, keys: Tensor, seen: Tensor | None) -> Tensor:
+        return additive_scores(widened(self.query(x)), keys, widened(self.vector), seen)
 
 
 def additive_scores(q: Tensor, k: Tensor, vector: Tensor, seen: Tensor | None) -> Tensor:
@@ -27,7 +46,7 @@ def additive_scores(q: Tensor, k: Tensor, vector: Tensor, seen: Tensor | None) -
 def _fusable(q: Tensor, k: Tensor, vector: Tensor, seen: Tensor | None) -> bool:
     tensors = (q, k, vector) if seen is None else (q, k, vector, seen)
     return (
-        operators.needless(*tensors)
+        modes.eager(*tensors)
         and not modes.forward_mode()
         and all(x.is_cpu for x in tensors)
         and q.dtype is k.dtype is vector.dtype is torch.float32
@@ -65,7 +84,7 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs, nested = ctx.saved_tensors, torch.is_grad_enabled()
-        if not nested and operators.needless(grad, *inputs):
+        if not nested and modes.eager(grad, *inputs):
             return *_kernels().backward(*[x.contiguous() for x in (grad, *inputs)]), None
         with torch.enable_grad():  # For second derivatives, and batches of gradients.
             leaves = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from polyhead import masks, validate
 from polyhead.cache.kv_cache import KVCache
+from polyhead.cache.undo import undone_on_error
 from polyhead.masks import MaskLike
+from polyhead.nn.lengths import checked_lengths
 from polyhead.nn.reach import InProcess
 from polyhead.nn.shapes import check_shape, head_sizes, merge_heads, split_heads
-from polyhead.nn.source import checked_lengths
-from polyhead.nn.undo import undone_on_error
 from polyhead.scores import ScoreLike
-from polyhead.site import Shape
+from polyhead.shape import Shape
 
 
 class Attention(nn.Module):
@@ -134,7 +134,7 @@ class Attention(nn.Module):
                 q_offset = 0 if q_offset is None else q_offset
             if lengths is not None and reach.cache is None:
                 real = masks.padding(checked_lengths(lengths, x.shape[0], reach.lengths(q, k)[1] or 0))
-                mask = real if mask is None else real & mask
+                mask = masks.both(real, mask)
             if self.pair_bias is not None:
                 bias = self._with_pair(bias, pair, q, *reach.lengths(q, k))
 

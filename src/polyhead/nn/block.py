@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from polyhead import validate
 from polyhead.cache.kv_cache import KVCache
+from polyhead.cache.undo import undone_on_error
 from polyhead.masks import MaskLike
 from polyhead.nn.attention import Attention
 from polyhead.nn.feed_forward import FeedForward
 from polyhead.nn.shapes import check_shape
-from polyhead.nn.undo import undone_on_error
 
 
 class TransformerBlock(nn.Module):

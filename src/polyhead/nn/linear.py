@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from polyhead.linear import elu_plus_one, linear_attention
+from polyhead.nn.lengths import padding_of
 from polyhead.nn.shapes import check_shape, head_sizes, merge_heads, split_heads
-from polyhead.nn.source import padding_of
 from polyhead.reference import widened
 
 _MEMORY = 3.0, 7.0  # Logits of the heads' first decays, which fade by 1/e over about 20 to 1,100 tokens.

@@ -7,8 +7,10 @@ from torch import Tensor, nn
 
 from polyhead import masks, validate
 from polyhead.functional import attention, prepare
-from polyhead.nn.seq2seq import AdditiveScore, Call, Offset, SourceAttention
-from polyhead.nn.source import Lengths, both
+from polyhead.masks import both
+from polyhead.nn.additive_scores import AdditiveScore
+from polyhead.nn.lengths import Lengths
+from polyhead.nn.seq2seq import Call, Offset, SourceAttention
 from polyhead.reference import widened
 from polyhead.watch import Arguments, report, watchers
 

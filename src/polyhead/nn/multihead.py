@@ -12,7 +12,7 @@ from polyhead.functional import attention
 from polyhead.nn import torch_masks
 from polyhead.nn.shapes import check_shape, merge_heads, split_heads
 from polyhead.nn.weights import attention_with_weights
-from polyhead.site import Shape
+from polyhead.shape import Shape
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -90,7 +90,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         if need_weights:
             out, weights = attention_with_weights(q, k, v, seen, bias, dropout, average_attn_weights)
         else:
-            mask = seen if not is_causal else masks.causal() if seen is None else masks.causal() & seen
+            mask = masks.both(masks.causal(), seen) if is_causal else seen
             out = attention(q, k, v, mask=mask, bias=bias, dropout=dropout, q_offset=0 if is_causal else None)
         out = merge_heads(out)
         if not batched:

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from polyhead import maps, masks, validate
 from polyhead.functional import attention
-from polyhead.masks import MaskLike
+from polyhead.masks import MaskLike, both
+from polyhead.nn.lengths import Lengths, checked_lengths
 from polyhead.nn.shapes import check_shape, merge_heads, split_heads
-from polyhead.nn.source import Lengths, both, checked_lengths, known_finite, projected
+from polyhead.nn.shielding import known_finite, projected
 from polyhead.reference import widened
 
 _FIRST_STD = 0.01  # Of the scores, so that a new layer is close to an average.

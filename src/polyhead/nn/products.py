@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from polyhead import modes, operators
+from polyhead import modes
 
 
 def product(x: Tensor, source: Tensor, transposed: bool = False) -> Tensor:
     """`x @ source`, or with `transposed` `x @ source.mT`, for tensors of three dimensions and one dtype."""
     one_step = x.shape[1] == 1 and source.requires_grad and torch.is_grad_enabled()
     with modes.without_autocast(x):
-        if one_step and operators.needless(x, source) and not modes.forward_mode():
+        if one_step and modes.eager(x, source) and not modes.forward_mode():
             return _OneRow.apply(x, source, transposed)
         return torch.bmm(x, source.mT if transposed else source)
 

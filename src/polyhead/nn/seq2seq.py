@@ -8,13 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from polyhead import maps, modes, validate
-from polyhead.masks import Mask, MaskLike
-from polyhead.nn.additive_scores import additive_scores
+from polyhead.masks import Mask, MaskLike, both
+from polyhead.nn.additive_scores import AdditiveScore
+from polyhead.nn.lengths import Lengths, padding_of
 from polyhead.nn.products import product
 from polyhead.nn.shapes import check_shape
-from polyhead.nn.source import Lengths, Source, both, known_finite, padding_of, projected, shielded
+from polyhead.nn.shielding import known_finite, projected, shielded
+from polyhead.nn.source import Source
 from polyhead.reference import widened
-from polyhead.site import Shape
+from polyhead.shape import Shape
 
 Offset: TypeAlias = int | Tensor | Sequence[int] | None
 
@@ -168,24 +170,6 @@ def _weights(scores: Tensor, seen: Tensor | None, factor: Tensor | None) -> Tens
     fill = torch.where(seen.any(dim=-1, keepdim=True), -math.inf, 0.0)  # A row of -inf would give NaN.
     weights = scores.where(seen, fill.to(scores.dtype)).softmax(dim=-1)
     return (weights if factor is None else weights * factor).where(seen, 0)
-
-
-class AdditiveScore(nn.Module):
-    """`vector . tanh(query(x) + key(context))`, in two halves so that the keys are projected once."""
-
-    def __init__(self, dim: int, context_dim: int, hidden_dim: int, bias: bool, **like: Any) -> None:
-        super().__init__()
-        self.query = nn.Linear(dim, hidden_dim, bias=False, **like)
-        self.key = nn.Linear(context_dim, hidden_dim, bias, **like)
-        self.vector = nn.Parameter(torch.empty(hidden_dim, **like))
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        bound = len(self.vector) ** -0.5
-        nn.init.uniform_(self.vector, -bound, bound)
-
-    def forward(self, x: Tensor, keys: Tensor, seen: Tensor | None) -> Tensor:
-        return additive_scores(widened(self.query(x)), keys, widened(self.vector), seen)
 
 
 class BahdanauAttention(SourceAttention):

@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from polyhead.masks import both
 from polyhead.nn.shapes import check_shape
-from polyhead.site import Shape
+from polyhead.shape import Shape
 
 
 def per_score(attn_mask: Tensor, shape: Shape) -> Tensor:
@@ -36,7 +37,7 @@ def merged(given: list[Tensor], added_keys: int) -> tuple[Tensor | None, Tensor 
     for mask in given:
         mask = F.pad(mask, (0, added_keys)) if added_keys else mask
         if mask.dtype == torch.bool:
-            seen = mask.logical_not() if seen is None else seen & mask.logical_not()
+            seen = both(seen, mask.logical_not())
         else:
             bias = mask if bias is None else bias + mask
     return seen, bias

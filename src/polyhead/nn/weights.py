@@ -10,6 +10,7 @@ from torch import Tensor
 
 from polyhead import modes
 from polyhead.functional import attention, prepare
+from polyhead.nn.shielding import shielded
 from polyhead.watch import Arguments, report, watchers
 
 _CHUNK_SCORES = 2**21  # On a CPU, this many stay in the cache from the first product to the mean.
@@ -86,6 +87,5 @@ def _softmax(q: Tensor, k: Tensor, seen: Tensor | None, bias: Tensor | None) -> 
 
 
 def _shielded(x: Tensor, seen: Tensor | None) -> Tensor:
-    """K or V with zeros in the slots that no query sees, whose NaN would otherwise spread. It is contiguous,
-    because PyTorch's 16-bit products are several times slower on a projection's strides."""
-    return (x if seen is None else x.where(seen.any(dim=2).unsqueeze(-1), 0)).contiguous()
+    """Contiguous, as PyTorch's 16-bit products are several times slower on a projection's strides."""
+    return shielded(x, seen).contiguous()

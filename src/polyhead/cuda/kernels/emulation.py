@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
+from polyhead.graph.nodes import FLOAT_FUNCTIONS
+
 _DTYPES = {tl.float32: torch.float32, tl.float16: torch.float16, tl.bfloat16: torch.bfloat16}
 
 
@@ -75,10 +77,11 @@ def _elementwise(function: Callable[..., torch.Tensor]) -> Callable[..., tl.tens
     return apply
 
 
-_SAME_NAME = "exp exp2 expm1 log log2 log1p tanh erf sin cos atan floor pow fmod"
-_RENAMED: dict[str, Any] = {"rint": torch.round, "sqrt_rn": torch.sqrt, "div_rn": torch.div}
+_RENAMED = {"round": "rint", "sqrt": "sqrt_rn", "div": "div_rn"}
 libdevice = SimpleNamespace(
-    **{name: _elementwise(getattr(torch, name)) for name in _SAME_NAME.split()},
-    **{name: _elementwise(function) for name, function in _RENAMED.items()},
+    **{
+        _RENAMED.get(op, op): _elementwise(getattr(torch, op))
+        for op in (*FLOAT_FUNCTIONS, "div", "pow", "fmod")
+    }
 )
 fast_tanh = _elementwise(lambda x: x.tanh().half().float())  # As coarse as the instruction.

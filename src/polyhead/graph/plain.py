@@ -6,7 +6,7 @@ from polyhead.graph.expr import Tape
 from polyhead.graph.nodes import Graph
 from polyhead.graph.program import Program
 
-_DENSE = Tape().text(None, None, None)
+PLAIN = Tape().text(None, None, None)
 
 
 @functools.cache
@@ -32,13 +32,9 @@ def causal_offset(program: Program) -> int | None:
     return None if slot is None else program.integers[slot]
 
 
-def is_dense(program: Program) -> bool:
-    return program.text == _DENSE
-
-
 def simplified(program: Program, keys: int) -> Program:
     """The program without a causal mask that hides nothing, as when one token is decoded."""
     offset = causal_offset(program)
     if offset is not None and keys - 1 <= offset < 2**62:
-        return program._replace(text=_DENSE, tensors=(), integers=(), reals=())
+        return program._replace(text=PLAIN, tensors=(), integers=(), reals=())
     return program
