@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Annotated
 
 import torch
-import transformers
 import typer
 from harness import Targets
 
@@ -28,7 +27,7 @@ def main(
     orders: Annotated[int, typer.Option(min=1, help="Random orders to average.")] = 3,
 ) -> None:
     """Delete 10% to 90% of each photograph's patches, and compare the mean falls of its top logit."""
-    model, processor = load.for_inspection(name), load.pretrained(transformers.AutoImageProcessor, name)
+    model, processor = load.for_inspection(name), load.image_processor(name)
     targets = Targets()
     torch.manual_seed(0)
     for path in photographs:

@@ -21,7 +21,7 @@ def registered():
 def test_deleting_the_patches_that_cdam_ranks_highest_beats_deleting_random_ones():
     model = transformers.AutoModelForImageClassification.from_pretrained(NAME, attn_implementation="polyhead")
     photo = ph.inspect.read_image(get_sample_data("grace_hopper.jpg", asfileobj=False))
-    pixels = transformers.AutoImageProcessor.from_pretrained(NAME)(photo, return_tensors="pt").pixel_values
+    pixels = transformers.ViTImageProcessorPil.from_pretrained(NAME)(photo, return_tensors="pt").pixel_values
     ranked = (
         ph.inspect.patch_grid(ph.inspect.cdam(model, pixels, "military uniform"))
         .flatten()

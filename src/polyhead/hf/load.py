@@ -53,6 +53,14 @@ def pretrained(kind: Any, name: str, **options: Any) -> Any:
         return kind.from_pretrained(name, trust_remote_code=False, **options)
 
 
+def image_processor(name: str) -> Any:
+    # In transformers 5.17, the name at the top of the package demands torchvision, which is not needed.
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    with quietly():  # It advises installing torchvision.
+        return pretrained(AutoImageProcessor, name)
+
+
 def whole(kind: Any, name: str, **options: Any) -> tuple[Any, list[str]]:
     """A model of which no weight is filled in at random, and the names of saved weights that it drops."""
     with quietly():

@@ -48,8 +48,7 @@ def picture_page(
     if model.main_input_name != "pixel_values":
         raise ValueError(f"{type(model).__name__} reads {model.main_input_name}, expected a model of images")
     if processor is None:
-        with load.quietly():  # It advises installing torchvision, which is not needed.
-            processor = load.pretrained(transformers.AutoImageProcessor, _name(whole, "processor"))
+        processor = load.image_processor(_name(whole, "processor"))
     with torch.no_grad():
         scene = pictures.scene(model, processor, image, labels, examples)
         parts = _packed(model, scene, layers)
