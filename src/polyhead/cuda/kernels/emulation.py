@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
 from polyhead.graph.nodes import FLOAT_FUNCTIONS
@@ -25,6 +26,16 @@ def _splat(block: tl.block_type, x: TensorHandle) -> TensorHandle:
 interpreter_builder.create_splat = _splat
 # Its checks for overflow take a quarter of the time, and are dropped unless it is debugging.
 interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
+
+if triton.__version__.startswith("3.6."):
+    _patch_tensor = interpreter._patch_lang_tensor
+
+    def _patch_index(tensor: Any, scope: Any) -> None:
+        """That release reads a loop's bounds as `int(array)`, which NumPy refuses from 2.4 on."""
+        _patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda x: int(x.handle.data.item()))
+
+    interpreter._patch_lang_tensor = _patch_index
 
 
 def inline(function: Callable[..., Any]) -> Any:
