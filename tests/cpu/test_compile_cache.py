@@ -36,9 +36,9 @@ def seek(monkeypatch, tmp_path):
 
     def load(record=None):
         monkeypatch.setattr(jit, "_engines", {})
-        (address,) = jit.load(record or isa.required(), "routines.build", text, names=("seek",))
+        code = jit.load(record or isa.required(), "routines.build", text)
         values, status, head, query = ((ctypes.c_int64 * 4)(n) for n in (0, 0, 0, 300))
-        routine = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 8)(address)
+        routine = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 8)(code.address("seek"))
         assert routine(values, 0, 1, 0, 1000, status, head, query) == 256  # The block with key 301.
 
     return load

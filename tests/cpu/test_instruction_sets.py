@@ -55,7 +55,7 @@ def test_neon_compiles_to_vector_code(build):
     assembly = machine.emit_assembly(jit.optimize(machine, jit.generate(NEON, *build)))
     assert "fmla\tv" in assembly
     called = {line.split()[1] for line in assembly.splitlines() if line.startswith("\tbl\t")}
-    assert called <= {"worker", "scratch_bytes", "sched_yield", "memset", "memcpy"}
+    assert not any(name.startswith("__") or name.endswith("f") for name in called)  # Library arithmetic.
 
 
 def test_the_environment_names_an_instruction_set(monkeypatch):

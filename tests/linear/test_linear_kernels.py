@@ -33,7 +33,7 @@ def test_neon_compiles_to_vector_code():
     text = jit.generate(NEON, "linear_forward.build_chunks", "delta", "bfloat16", 6, 6)
     assembly = machine.emit_assembly(jit.optimize(machine, text))
     called = {line.split()[1] for line in assembly.splitlines() if line.startswith("\tbl\t")}
-    assert "fmla\tv" in assembly and called <= {"worker", "scratch_bytes", "memset", "memcpy"}
+    assert "fmla\tv" in assembly and not any(name.startswith("__") or name.endswith("f") for name in called)
 
 
 def test_an_older_cpu_gets_plain_pytorch_and_is_told(monkeypatch):

@@ -14,7 +14,7 @@ from torch import Tensor
 from polyhead.cpu import kernel, lanes, launch, maths, memory
 from polyhead.cpu.arguments import LINE, Layout
 from polyhead.cpu.code import Code
-from polyhead.cpu.threads import team
+from polyhead.cpu.threads import TEAM
 from polyhead.cpu.values import F32, I8, Value
 
 _SLAB = 128  # Hidden features in a job of the backward pass.
@@ -79,7 +79,7 @@ def _slab(work: kernel.Worker, hidden: int, b: Value, first: Value, width: int) 
     keys = b * work.keys
     with code.loop(keys, keys + work.keys) as key:
         clear(*rows(key, work.grad_k))
-    with code.loop(b * work.queries, (b + 1) * work.queries) as row:
+    with work.long_loop(b * work.queries, (b + 1) * work.queries) as row:
         q, grad_q, grad_vector = rows(row, work.q, work.grad_q, work.grad_vector)
         clear(grad_q)
         clear(grad_vector)
@@ -98,7 +98,7 @@ def _slab(work: kernel.Worker, hidden: int, b: Value, first: Value, width: int) 
                 _each_register(code, width, add)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=launch.MOST_KERNELS)
 def _kernel(direction: str, hidden: int) -> Any:
     return launch.load_kernel("additive.build", direction, hidden)[0]
 
@@ -109,7 +109,7 @@ def _launch(direction: str, jobs: int, q: Tensor, k: Tensor, vector: Tensor, *ow
     addresses = q.data_ptr(), k.data_ptr(), vector.data_ptr()
     arguments = _ARGUMENTS[direction].pack(size, threads, 0, 0, jobs, queries, keys, *addresses, *own)
     workspace = memory.borrow(LINE)
-    _kernel(direction, q.shape[2])(team.parallel, workspace[1], arguments, b"")
+    _kernel(direction, q.shape[2])(TEAM, workspace[1], arguments, b"")
     memory.give_back(workspace)
 
 

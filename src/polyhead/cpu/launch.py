@@ -15,35 +15,44 @@ from polyhead.cpu.arguments import BACKWARD, CHUNK, DIVISION_BY_ZERO, FORWARD, L
 from polyhead.cpu.bindings import Bindings
 from polyhead.cpu.captured_gradients import CapturedGradients
 from polyhead.cpu.schedule import Sizes
-from polyhead.cpu.threads import team
+from polyhead.cpu.threads import TEAM
 from polyhead.graph.nodes import parse
 from polyhead.graph.program import Program, division_error, index_error
 from polyhead.huge_pages import in_huge_pages
 from polyhead.strides import new_output
 
+# How many stay loaded: these caches and the kept launches are all that hold machine code between calls.
+MOST_KERNELS, MOST_GRAPHS = 128, 256
+# A kernel releases the GIL itself, and may end with the exception that a signal handler raised.
+_ENTRY = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)
+_Routines = tuple[list[int], Bindings, list[jit.Loaded]]
+
 
 def load_kernel(builder: str, *args: Any) -> tuple[Any, int]:
-    """Its entry point, and the bytes of scratch that it needs for each thread."""
-    run, scratch = jit.load(isa.required(), builder, *args, names=("run", "scratch_bytes"))
-    entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)
-    return entry(run), ctypes.CFUNCTYPE(ctypes.c_int64)(scratch)()
+    """Its entry point, which holds the code, and the bytes of scratch that it needs for each thread."""
+    code = jit.load(isa.required(), builder, *args)
+    run: Any = _ENTRY(code.address("run"))
+    run.code = code
+    return run, ctypes.CFUNCTYPE(ctypes.c_int64)(code.address("scratch_bytes"))()
 
 
-@functools.cache
+@functools.lru_cache(maxsize=MOST_KERNELS)
 def _kernel(layout: str, dtype: torch.dtype, dim: int, v_dim: int, *storage: str) -> tuple[Any, int]:
     build = ("backward_kernel.build",) if layout == "backward" else ("forward_kernel.build", layout)
     return load_kernel(*build, str(dtype).removeprefix("torch."), dim, v_dim, *storage)
 
 
-@functools.cache
-def _routines(text: str, slots: tuple[int, ...] | None) -> tuple[list[int], Bindings]:
-    """The addresses of a graph's routines: with `slots`, for the backward pass."""
-    graph, addresses = parse(text), [0] * len(ROUTINES)
+@functools.lru_cache(maxsize=MOST_GRAPHS)
+def _routines(text: str, slots: tuple[int, ...] | None) -> _Routines:
+    """The addresses of a graph's routines, and the code behind them: with `slots`, for the backward pass."""
+    graph, addresses, code = parse(text), [0] * len(ROUTINES), []
     if (graph.mask, graph.score, graph.keep) != (None, None, None):
-        addresses[:-1] = jit.load(isa.required(), "routines.build", text, names=ROUTINES[:-1])
+        code.append(jit.load(isa.required(), "routines.build", text))
+        addresses[:-1] = map(code[-1].address, ROUTINES[:-1])
     if slots is not None and graph.score is not None:
-        addresses[-1:] = jit.load(isa.required(), "routines.build_gradient", text, slots, names=ROUTINES[-1:])
-    return addresses, Bindings(graph, slots or ())
+        code.append(jit.load(isa.required(), "routines.build_gradient", text, slots))
+        addresses[-1] = code[-1].address(ROUTINES[-1])
+    return addresses, Bindings(graph, slots or ()), code
 
 
 class _Launch:
@@ -52,12 +61,12 @@ class _Launch:
     def __init__(
         self,
         kernel: tuple[Any, int],
-        routines: tuple[list[int], Bindings],
+        routines: _Routines,
         jobs: Jobs,
         own: Sequence[int],
         shared_bytes: int = 0,
     ) -> None:
-        (self._run, scratch_bytes), (addresses, self._bindings) = kernel, routines
+        (self._run, scratch_bytes), (addresses, self._bindings, self._code) = kernel, routines
         words = (*addresses, *jobs, *own)
         self._fixed = struct.pack(f"{len(words)}q", *words)
         self._bytes = 8 * (jobs.counters + jobs.verdicts) + LINE + jobs.threads * scratch_bytes + shared_bytes
@@ -65,7 +74,7 @@ class _Launch:
     def run(self, arguments: bytes, program: Program, gradients: Sequence[int] = ()) -> None:
         workspace = memory.borrow(self._bytes)
         values = self._bindings.pack(program, gradients)
-        status = self._run(team.parallel, workspace[1], arguments + self._fixed, values)
+        status = self._run(TEAM, workspace[1], arguments + self._fixed, values)
         memory.give_back(workspace)
         if status:
             raise division_error() if status == DIVISION_BY_ZERO else index_error(program.tensors[status - 1])

@@ -6,10 +6,10 @@ import time
 
 import torch
 
-from polyhead.cpu import isa, jit, lanes
+from polyhead.cpu import isa, jit, lanes, system
 from polyhead.cpu.code import Code
 from polyhead.cpu.operands import Format
-from polyhead.cpu.threads import team
+from polyhead.cpu.threads import TEAM
 from polyhead.cpu.values import F32, I64
 
 _STEPS = 2**17  # In a job of arithmetic.
@@ -46,17 +46,17 @@ def build(code: Code, dtype: str) -> None:
             (words + 3).view(F32)[0] = lanes.fold(
                 lanes.tree([x.get() for x in sums], operator.add), operator.add
             )
+    with code.function("run", 4) as (team, work, address, threads):
+        system.in_team(code, team, work, address, threads, threads)
 
 
 def _best_seconds(name: str, dtype: str, jobs: int, data: torch.Tensor) -> float:
-    (work,) = jit.load(isa.required(), "limits.build", dtype, names=(name,))
-    parallel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)(
-        team.parallel
-    )
+    code = jit.load(isa.required(), "limits.build", dtype)
+    run, work = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(code.address("run")), code.address(name)
     times = []
     for _ in range(_TRIES):
         words, start = (ctypes.c_int64 * 4)(0, jobs, data.data_ptr(), 0), time.perf_counter()
-        parallel(work, words, torch.get_num_threads(), 0)
+        run(TEAM, work, words, torch.get_num_threads())
         times.append(time.perf_counter() - start)
     return min(times)
 

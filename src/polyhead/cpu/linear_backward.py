@@ -34,7 +34,7 @@ def _backward(head: Head) -> None:
         others += [(head.rows("grad_out", 0), head.v_dim)]
         others += [(head.rows("grad_k"), head.dim), (head.rows("grad_v"), head.v_dim)]
         last = (worker.keys - 1) // SEGMENT
-        with code.loop(0, last + 1) as done:
+        with worker.long_loop(0, last + 1) as done:
             segment = last - done
             start = segment * SEGMENT
             chunks = (code.min(worker.keys - start, SEGMENT) + (TOKENS - 1)) // TOKENS

@@ -29,7 +29,7 @@ def _by_chunks(head: Head) -> None:
         head.read_state(state, head.rows_or_zeros("state"))
         ahead = [(head.rows("k"), head.dim), (head.rows("v"), head.v_dim)]
         ahead += [(head.rows("q", 0), head.dim), (head.rows("out", 0), head.v_dim)]
-        with code.loop(0, worker.keys, LINEAR_CHUNK) as first:
+        with worker.long_loop(0, worker.keys, LINEAR_CHUNK) as first:
             with code.when((worker.checkpoints != 0) & (first % SEGMENT == 0) & (first > 0)):
                 head.write_state(state, head.rows("checkpoints"), (first // SEGMENT - 1) * head.dim)
             chunk.enter(first)

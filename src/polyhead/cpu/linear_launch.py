@@ -9,7 +9,7 @@ import torch
 
 from polyhead.cpu import isa, launch, memory
 from polyhead.cpu.arguments import LINE, LINEAR_BACKWARD, LINEAR_FORWARD, SEGMENT, Jobs, LinearJobs
-from polyhead.cpu.threads import team
+from polyhead.cpu.threads import TEAM
 
 _MOST_STEPS = 16  # So few tokens go one by one faster than as a whole chunk.
 _WORK_PER_THREAD = 2**16  # Updates of one number of a state.
@@ -22,13 +22,18 @@ def checkpoint_rows(length: int, dim: int) -> int:
     return (length - 1) // SEGMENT * dim + 2
 
 
+@functools.lru_cache(maxsize=launch.MOST_KERNELS)
+def _kernel(record: isa.InstructionSet, *build: Any) -> tuple[Any, int]:
+    return launch.load_kernel(*build)
+
+
 @functools.lru_cache(maxsize=64)
 def _plan(
     record: isa.InstructionSet, builder: str, rule: str, dtype: torch.dtype, threads: int, *shapes: Any
 ) -> tuple[Any, bytes, int]:
     """The kernel, its jobs, and the bytes of its workspace."""
     (batch, q_heads, length, dim), k_heads, (_, states, _, v_dim) = shapes
-    run, scratch_bytes = launch.load_kernel(builder, rule, str(dtype).removeprefix("torch."), dim, v_dim)
+    run, scratch_bytes = _kernel(record, builder, rule, str(dtype).removeprefix("torch."), dim, v_dim)
     heads, count = max(q_heads, states), batch * states
     working = min(threads, count, 1 + batch * heads * length * dim * v_dim // _WORK_PER_THREAD)
     jobs = Jobs(threads, working, count, 0, 0, states, heads // states, length, length, length)
@@ -46,7 +51,7 @@ def _run(builder: str, pack: Any, tensors: Sequence[Any], scale: float, normaliz
     for x in tensors:
         words += _ABSENT if x is None else (x.data_ptr(), *x.stride(), 0)[:5]
     workspace = memory.borrow(size)
-    run(team.parallel, workspace[1], pack(scale, *words) + jobs, None)
+    run(TEAM, workspace[1], pack(scale, *words) + jobs, None)
     memory.give_back(workspace)
 
 

@@ -114,7 +114,7 @@ class Job:
         def more() -> Value:
             with code.when((self.worker.seek != 0) & (key.get() < stop)):
                 key.set(self.routine("seek", 0, self.rows, key.get(), stop - key.get()))
-            return key.get() < stop
+            return (key.get() < stop) & self.worker.going()
 
         with code.repeat(more):
             self._staged[0] = code.value(0, I32, WORDS)
