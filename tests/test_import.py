@@ -1,4 +1,4 @@
-"""`import polyhead` loads no extra and compiles nothing, and the command's help does not load PyTorch."""
+"""What `import polyhead` and the command load, and what they say when an extra is missing."""
 
 import os
 import subprocess
@@ -24,6 +24,16 @@ for command in app.registered_commands:
     app([command.callback.__name__, "--help"], standalone_mode=False)
 app(["--help"], standalone_mode=False)
 print("torch" in sys.modules)
+"""
+
+WITH_NO_EXTRA = """
+import sys
+from importlib.machinery import PathFinder
+find, absent = PathFinder.find_spec, ("numpy", "transformers", "accelerate", "safetensors", "PIL")
+PathFinder.find_spec = lambda name, *rest: None if name in absent else find(name, *rest)
+from polyhead.cli import app
+for line in ("generate m hi", "heads m", "explore", "convert m --kv-heads 1 -o n", "uptrain n --teacher m"):
+    assert app(line.split(), standalone_mode=False) == 1
 """
 
 
@@ -77,3 +87,13 @@ def test_a_name_that_was_put_off_loads_on_first_use(monkeypatch, name):
     expected = getattr(polyhead, name)
     monkeypatch.delattr(polyhead, name)
     assert getattr(polyhead, name) is expected
+
+
+def test_with_no_extra_each_command_names_its_own_and_nothing_warns(tmp_path):
+    script = tmp_path / "polyhead"
+    script.write_text(WITH_NO_EXTRA)
+    lines = python(str(script)).splitlines()
+    extras = ("transformers", "inspect", "inspect", "transformers", "transformers")
+    assert lines == [
+        f'error: the {x} extra is missing: run `pip install ".[{x}]"` in a clone of polyhead' for x in extras
+    ]

@@ -1,5 +1,7 @@
 """The `polyhead` command. To keep `--help` quick, a command imports PyTorch only once it runs."""
 
+import warnings
+
 import typer
 
 from polyhead.cli.bench import bench
@@ -14,6 +16,14 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
 )
+
+
+@app.callback()
+def _before_each() -> None:
+    # PyTorch warns on being imported without NumPy, which only the extras need and bring.
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy")
+
+
 app.command()(generate)
 app.command()(bench)
 app.command()(heads)

@@ -48,7 +48,7 @@ def explore(
 ) -> None:
     """Write one offline page that shows where a model's attention heads look."""
     console, path = new_console(), output or _OUTPUT
-    with reporting(console):
+    with reporting(console, "inspect"):
         if sum(given is not None for given in (text, file, image)) > 1:
             raise ValueError("give only one of --text, --file and --image")
         from polyhead.inspect import explorer

@@ -32,7 +32,7 @@ def heads(
 ) -> None:
     """Find the roles of a text model's attention heads. Layers and heads are numbered from 0."""
     console = new_console()
-    with reporting(console):
+    with reporting(console, "inspect"):
         roles = _find(console, model, conllu)
         if as_json:
             print(json.dumps({r: [_entry(roles, r, h, evidence) for h in roles[r][:top]] for r in roles}))

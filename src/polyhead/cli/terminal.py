@@ -23,10 +23,10 @@ def plain(text: str) -> str:
 
 
 @contextlib.contextmanager
-def reporting(console: Console) -> Iterator[None]:
+def reporting(console: Console, extra: str | None = None) -> Iterator[None]:
     """Ends the command with one line and status 1 on an error that bad input or a missing extra causes."""
     try:
-        with extras.named():
+        with extras.named(extra):
             yield
     except BrokenPipeError:  # The reader has had enough, and typer leaves quietly.
         raise
