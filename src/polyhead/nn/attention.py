@@ -13,6 +13,7 @@ from polyhead.masks import MaskLike
 from polyhead.nn.lengths import checked_lengths
 from polyhead.nn.reach import InProcess
 from polyhead.nn.shapes import check_shape, head_sizes, merge_heads, split_heads
+from polyhead.nn.shielding import cleaned, harmless, projected, spoiled
 from polyhead.scores import ScoreLike
 from polyhead.shape import Shape
 
@@ -124,19 +125,20 @@ class Attention(nn.Module):
         """
         reach = self._reach(x, context, cache, ring)
         with reach.together(), undone_on_error(cache=cache):
-            self._check(x, pair, positions)
+            self._check(x, context, pair, positions)
             if cache is not None and cache.lengths and len(cache.lengths) != x.shape[0]:
                 raise ValueError(f"x has {x.shape[0]} rows, expected the cache's {len(cache.lengths)}")
             if self.context_dim is None:
-                q, k, v = self._own_heads(x, context, positions, lengths, reach)
+                x, sound = cleaned(x, harmless(x, mask, lengths, own=q_offset is None))
+                q, k, v = self._own_heads(x, sound, positions, lengths, reach)
             else:
-                q, k, v = self._cross_heads(x, context, lengths, reach)
+                q, k, v = self._cross_heads(x, context, mask, lengths, reach)
                 q_offset = 0 if q_offset is None else q_offset
             if lengths is not None and reach.cache is None:
                 real = masks.padding(checked_lengths(lengths, x.shape[0], reach.lengths(q, k)[1] or 0))
                 mask = masks.both(real, mask)
             if self.pair_bias is not None:
-                bias = self._with_pair(bias, pair, q, *reach.lengths(q, k))
+                bias = self._with_pair(bias, pair, mask, q, *reach.lengths(q, k))
 
             out = reach.attention(
                 q,
@@ -161,8 +163,10 @@ class Attention(nn.Module):
 
         return across_ranks(self, x, context, cache, ring)
 
-    def _check(self, x: Tensor, pair: Tensor | None, positions: Tensor | None) -> None:
+    def _check(self, x: Tensor, context: Any, pair: Tensor | None, positions: Tensor | None) -> None:
         check_shape("x", x, {"batch": None, "length": None, "dim": self.dim})
+        if context is not None and self.context_dim is None:
+            raise ValueError("context is given, expected none: for cross-attention, build with context_dim")
         if pair is not None and self.pair_dim is None:
             raise ValueError("pair is given, expected none: the layer was built without pair_dim")
         if positions is not None and self.rotary is None:
@@ -171,30 +175,30 @@ class Attention(nn.Module):
             forms = {"heads": self.heads}, {"batch": x.shape[0], "heads": self.heads}
             check_shape("head_gates", self.head_gates, *forms)
 
-    def _with_pair(self, bias: Tensor | None, pair: Any, q: Tensor, queries: int, keys: int | None) -> Tensor:
+    def _with_pair(
+        self, bias: Tensor | None, pair: Any, mask: Any, q: Tensor, queries: int, keys: int | None
+    ) -> Tensor:
         assert self.pair_bias is not None
         batch, heads = q.shape[0], self.heads
         plane = {"queries": queries, "keys": keys, "pair_dim": self.pair_dim}
         check_shape("pair", pair, plane, {"batch": batch, **plane}, {"batch": 1, **plane})
-        by_pair = self.pair_bias(pair).movedim(-1, -3).contiguous()
+        by_pair = projected(self.pair_bias, pair, harmless(pair, mask)).movedim(-1, -3).contiguous()
         if bias is None:
             return by_pair
         validate.bias(bias, Shape(batch, heads, queries, pair.shape[-2]), q.device)
         return by_pair + bias
 
     def _own_heads(
-        self, x: Tensor, context: Tensor | None, positions: Tensor | None, lengths: Any, reach: InProcess
+        self, x: Tensor, sound: Tensor | None, positions: Tensor | None, lengths: Any, reach: InProcess
     ) -> tuple[Tensor, Any, Any]:
-        if context is not None:
-            raise ValueError("context is given, expected none: for cross-attention, build with context_dim")
         q, k, v = split_heads(self.qkv(x), self.head_dim, reach.heads, reach.kv_heads, reach.kv_heads)
         q, k = _normed(q, self.q_norm, reach), _normed(k, self.k_norm, reach)
         if self.rotary is not None:
             q, k = reach.applied(self.rotary, q, k, reach.positions(x) if positions is None else positions)
-        return q, *reach.kept(k, v, lengths)
+        return q, *reach.kept(spoiled(k, sound), spoiled(v, sound), lengths)
 
     def _cross_heads(
-        self, x: Tensor, context: Tensor | None, lengths: Any, reach: InProcess
+        self, x: Tensor, context: Any, mask: Any, lengths: Any, reach: InProcess
     ) -> tuple[Tensor, Any, Any]:
         cache = reach.cache
         if cache is not None and cache.window is not None:
@@ -212,9 +216,10 @@ class Attention(nn.Module):
         check_shape(
             "context", context, {"batch": x.shape[0], "length": None, "context_dim": self.context_dim}
         )
+        context, sound = cleaned(context, harmless(context, mask, lengths))
         k, v = split_heads(self.kv(context), self.head_dim, reach.kv_heads, reach.kv_heads)
         k = _normed(k, self.k_norm, reach)
-        return q, *reach.kept(k, v, lengths)
+        return q, *reach.kept(spoiled(k, sound), spoiled(v, sound), lengths)
 
     def extra_repr(self) -> str:
         return (

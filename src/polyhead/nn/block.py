@@ -1,5 +1,6 @@
 """Attention and a feed-forward network, each with its residual connection and norm."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from polyhead.masks import MaskLike
 from polyhead.nn.attention import Attention
 from polyhead.nn.feed_forward import FeedForward
 from polyhead.nn.shapes import check_shape
+from polyhead.nn.shielding import harmless, projected
 
 
 class TransformerBlock(nn.Module):
@@ -85,11 +87,17 @@ class TransformerBlock(nn.Module):
         if cache is not None and cache is context_cache:
             raise ValueError("cache and context_cache are one object, expected a cache for each")
 
-        with undone_on_error(cache=cache, context_cache=context_cache):
-            x = self._step(self.attention, self.attention_norm, x, cache=cache, **options)
+        finite = harmless(x, options.get("mask"), options.get("lengths"), options.get("q_offset") is None)
+
+        def token_by_token(x: Tensor) -> Tensor:
             if self.cross_attention is not None:
                 x = self._step(self.cross_attention, self.cross_attention_norm, x, context, **crossing)
             return self._step(self.feed_forward, self.feed_forward_norm, x)
+
+        with undone_on_error(cache=cache, context_cache=context_cache):
+            norm = functools.partial(projected, self.attention_norm, finite=finite)
+            x = self._step(self.attention, norm, x, cache=cache, **options)
+            return projected(token_by_token, x, finite)
 
     def _step(self, layer: nn.Module, norm: Any, x: Tensor, *args: Any, **options: Any) -> Tensor:
         if self.norm_first:

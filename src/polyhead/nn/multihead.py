@@ -11,6 +11,7 @@ from polyhead import masks, validate
 from polyhead.functional import attention
 from polyhead.nn import torch_masks
 from polyhead.nn.shapes import check_shape, merge_heads, split_heads
+from polyhead.nn.shielding import cleaned, harmless, spoiled
 from polyhead.nn.weights import attention_with_weights
 from polyhead.shape import Shape
 
@@ -72,9 +73,7 @@ class MultiheadAttention(nn.MultiheadAttention):
             return self._nested(query, need_weights, average_attn_weights, is_causal)
 
         shape, batched = self._checked(query, key, value), query.dim() == 3
-        q, k, v = self._project(query, key, value)
-        k, v = self._with_added_keys(k, v)
-        added = k.shape[2] - shape.keys
+        added = (self.bias_k is not None) + bool(self.add_zero_attn)
 
         given = [] if attn_mask is None else [torch_masks.per_score(attn_mask, shape)]
         if key_padding_mask is not None:
@@ -82,10 +81,12 @@ class MultiheadAttention(nn.MultiheadAttention):
         elif is_causal and not need_weights:  # PyTorch takes the hint for the whole mask, added keys too.
             given = []
         if is_causal and (need_weights or (added and given)):
-            given.append(torch_masks.future(shape, q.device))
+            given.append(torch_masks.future(shape, query.device))
             is_causal = False
         seen, bias = torch_masks.merged(given, added)
 
+        q, k, v = self._project(query, key, value, seen)
+        k, v = self._with_added_keys(k, v)
         dropout, weights = self.dropout if self.training else 0.0, None
         if need_weights:
             out, weights = attention_with_weights(q, k, v, seen, bias, dropout, average_attn_weights)
@@ -110,7 +111,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         check_shape("value", value, {**sizes, "length": keys, "vdim": self.vdim})
         return Shape(sizes.get("batch", 1), self.num_heads, sizes["length"], keys)
 
-    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    def _project(self, query: Tensor, key: Tensor, value: Tensor, seen: Tensor | None) -> list[Tensor]:
         """The heads of q, k and v. Inputs that are one tensor share one product."""
         fused = self.in_proj_weight
         groups = [(query, 1), (key, 1), (value, 1)]
@@ -125,12 +126,19 @@ class MultiheadAttention(nn.MultiheadAttention):
         matrices = (
             (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight) if fused is None else parts(fused)
         )
-        heads = []
+        heads: list[Tensor] = []
         for (x, count), matrix, bias in zip(groups, matrices, parts(self.in_proj_bias), strict=True):
-            y = F.linear(x, matrix, bias)
-            y = y.unsqueeze(0) if y.dim() == 2 else y if self.batch_first else y.transpose(0, 1)
-            heads += split_heads(y, self.head_dim, *[self.num_heads] * count)
+            x, sound = cleaned(x, not (x is key or x is value) or harmless(x, seen))
+            y, sound = (
+                self._by_batch(F.linear(x, matrix, bias)),
+                None if sound is None else self._by_batch(sound),
+            )
+            for part in split_heads(y, self.head_dim, *[self.num_heads] * count):
+                heads.append(spoiled(part, sound) if heads else part)  # The first is q.
         return heads
+
+    def _by_batch(self, x: Tensor) -> Tensor:
+        return x.unsqueeze(0) if x.dim() == 2 else x if self.batch_first else x.transpose(0, 1)
 
     def _with_added_keys(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """k and v, followed by the token of `add_bias_kv` and that of `add_zero_attn`."""
