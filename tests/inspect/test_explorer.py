@@ -141,6 +141,14 @@ def test_pictures_that_would_mislead_are_refused(kind, options, words):
         ph.inspect.explore(model, image=image, concept=[image], processor=processor)
 
 
+def test_an_image_in_memory_gives_the_page_of_its_file(tmp_path):
+    model, image = tiny("vit", image_size=16, patch_size=8), Image.new("RGBA", (16, 16), (9, 9, 9, 0))
+    image.save(tmp_path / "clear.png")
+    processor = transformers.ViTImageProcessorPil(do_resize=False)
+    pages = [ph.inspect.explore(model, image=x, processor=processor) for x in (image, tmp_path / "clear.png")]
+    assert len({page.html() for page in pages}) == 1
+
+
 def test_limits(monkeypatch):
     model = tiny("gpt2")
     monkeypatch.setattr(build, "MOST_BYTES", 2000)

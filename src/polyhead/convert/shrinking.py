@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from polyhead import validate
+from polyhead import modes, validate
 from polyhead.convert import defaults, groups, layer
 from polyhead.convert.probe import Sample
 from polyhead.convert.progress import Progress, silent
@@ -110,22 +110,19 @@ def _shrink_layers(
     layers = {name: part for name, part in model.named_modules() if isinstance(part, Attention)}
     if not layers:
         raise ValueError(f"cannot convert a {type(model).__name__}: it has no polyhead.nn.Attention")
-    modes = {part: part.training for part in model.modules()}
-    model.eval()
-    for index, (name, old) in enumerate(layers.items()):
-        progress("Converting", index / len(layers))
-        if method == "mean" or kv_heads == old.kv_heads:
-            new = layer.mean_pooled(old, kv_heads)
-        else:
-            _need(batches)
-            new = layer.fitted(old, kv_heads, _calls(model, name, batches), steps, reorder=False)
-        for projection in (*inputs_of(old), "out"):
-            like = getattr(old, projection).weight
-            linear = getattr(new, projection).to(like.dtype).requires_grad_(like.requires_grad)
-            setattr(old, projection, linear.train(modes[old]))
-        old.kv_heads = kv_heads
-    for part, training in modes.items():
-        part.training = training
+    with modes.evaluating(model):
+        for index, (name, old) in enumerate(layers.items()):
+            progress("Converting", index / len(layers))
+            if method == "mean" or kv_heads == old.kv_heads:
+                new = layer.mean_pooled(old, kv_heads)
+            else:
+                _need(batches)
+                new = layer.fitted(old, kv_heads, _calls(model, name, batches), steps, reorder=False)
+            for projection in (*inputs_of(old), "out"):
+                like = getattr(old, projection).weight
+                linear = getattr(new, projection).to(like.dtype).requires_grad_(like.requires_grad)
+                setattr(old, projection, linear.train(source.get_submodule(name).training))
+            old.kv_heads = kv_heads
     return model
 
 

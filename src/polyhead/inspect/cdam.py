@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from polyhead import reference
+from polyhead.inspect.models import check_evaluating
 from polyhead.inspect.watching import none_seen, watching
 
 
@@ -36,8 +37,7 @@ def cdam(
         raise ValueError("target and concept are both given, expected at most one")
     if hasattr(model, "vision_model") and getattr(model, "main_input_name", "pixel_values") != "pixel_values":
         raise ValueError(f"{type(model).__name__} takes more than images: pass its vision_model")
-    if any(part.training for part in model.modules()):
-        raise ValueError("the model is in training mode, where dropout would blur the map: call model.eval()")
+    check_evaluating(model)
     for name, images in (("pixel_values", pixel_values), ("concept", concept)):
         if not (
             images is concept is None or (isinstance(images, Tensor) and images.dim() == 4 and len(images))

@@ -1,8 +1,8 @@
 """Reads images, and lays a vision transformer's tokens out as its patches."""
 
+import contextlib
 import itertools
 import math
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,13 +13,13 @@ from polyhead import extras
 _MOST_EXTRAS = 9  # A class token and eight registers.
 
 
-def read_image(path: str | os.PathLike[str]) -> Any:
-    """The picture as a viewer shows it: a PIL image in RGB, upright, and white where it was transparent."""
+def read_image(path: Any) -> Any:
+    """A file or PIL image as a viewer shows it: in RGB, upright, and white where it was transparent."""
     with extras.named():
         from PIL import Image, ImageOps
 
     try:
-        with Image.open(path) as file:
+        with contextlib.nullcontext(path) if isinstance(path, Image.Image) else Image.open(path) as file:
             image = ImageOps.exif_transpose(file)
             if image.mode.startswith("I;16"):  # `convert` would clip these greys, and not scale them.
                 image = image.convert("I").point(lambda grey: grey / 257)

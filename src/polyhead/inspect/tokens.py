@@ -53,6 +53,11 @@ def check_length(count: int, limit: int | None, what: str) -> None:
         raise ValueError(f"{what} has {count} tokens, but the model's context holds {limit}")
 
 
+def check_id(model: Any, largest: int) -> None:
+    if largest >= (size := len(model.get_input_embeddings().weight)):
+        raise ValueError(f"the tokenizer gave the id {largest}, but the model has {size} tokens")
+
+
 def tokenize(tokenizer: Any, text: str, *, target: bool = False, limit: int | None = None) -> Tokens:
     """`encode` without a model."""
     text.encode()  # Bytes of an argument that are not UTF-8 arrive as surrogates, which tokenizers refuse.

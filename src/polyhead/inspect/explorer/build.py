@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import transformers
-from PIL.Image import Image
 
 from polyhead.hf import load
 from polyhead.inspect import tokens
@@ -15,6 +14,7 @@ from polyhead.inspect.explorer.layer import Layer
 from polyhead.inspect.explorer.page import Page
 from polyhead.inspect.explorer.scene import Part, Scene
 from polyhead.inspect.images import read_image
+from polyhead.inspect.models import check_evaluating, tower
 from polyhead.inspect.roles import Roles, head_roles
 from polyhead.inspect.watching import none_seen
 
@@ -27,7 +27,7 @@ def text_page(
     if any(given is not None and not given.strip() for given in (text, translation)):
         raise ValueError(f"the {'text' if text is not None and not text.strip() else 'translation'} is empty")
     whole = _loaded(model)
-    model = _tower(whole, "text_model")
+    model = tower(whole, "text_model")
     tokens.check_reads_text(model)
     tokenizer = load.tokenizer(_name(whole, "tokenizer")) if tokenizer is None else tokenizer
     with torch.no_grad():
@@ -42,9 +42,9 @@ def picture_page(
     model: Any, processor: Any, image: Any, labels: Sequence[int | str], concept: Sequence[Any], layers: Any
 ) -> Page:
     given = [image, *concept]
-    image, *examples = (x.convert("RGB") if isinstance(x, Image) else read_image(x) for x in given)
+    image, *examples = map(read_image, given)
     whole = _loaded(model)
-    model = _tower(whole, "vision_model")
+    model = tower(whole, "vision_model")
     if model.main_input_name != "pixel_values":
         raise ValueError(f"{type(model).__name__} reads {model.main_input_name}, expected a model of images")
     if processor is None:
@@ -63,14 +63,8 @@ def _loaded(model: Any) -> Any:
         raise TypeError(
             f"model is a {type(model).__name__}, expected a transformers model, its name or its folder"
         )
-    if any(part.training for part in model.modules()):
-        raise ValueError("the model is in training mode, where dropout would change it: call model.eval()")
+    check_evaluating(model)
     return model
-
-
-def _tower(model: Any, name: str) -> Any:
-    """CLIP and its kin have one encoder for text and one for pictures."""
-    return getattr(model, name, model) if hasattr(model, "get_text_features") else model
 
 
 def _name(model: Any, wanted: str) -> str:
@@ -90,7 +84,7 @@ def _packed(model: Any, scene: Scene, wanted: Collection[int] | None) -> list[tu
     known = sorted(number for part in scene.parts for number in part.numbers)
     if not known:
         raise none_seen(model)
-    if wanted is not None and not (wanted and set(wanted) <= set(known)):
+    if wanted is not None and not (len(wanted) and set(wanted) <= set(known)):
         raise ValueError(f"layers are {list(wanted)}, expected one or more from 0 to {known[-1]}")
     chosen = [(part, [n for n in part.numbers if wanted is None or n in wanted]) for part in scene.parts]
     for part, numbers in chosen:

@@ -28,7 +28,7 @@ def scene(
         )
 
     size = getattr(model.config, "patch_size", None)
-    if model.main_input_name != "pixel_values" or not isinstance(size, int):
+    if not isinstance(size, int):
         raise ValueError(f"{type(model).__name__} is no vision transformer with square patches")
     pixels = prepared([image])
     with following(model) as recorded:

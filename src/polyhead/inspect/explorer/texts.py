@@ -41,8 +41,8 @@ def _encoded(model: Any, tokenizer: Any, text: str, target: bool = False) -> tup
     encoded = tokens.encode(model, tokenizer, text, target=target)
     if len(encoded.ids) > MOST_TOKENS:
         raise ValueError(f"the text has {len(encoded.ids)} tokens, but a page holds {MOST_TOKENS}")
-    if (largest := max(encoded.ids)) >= (size := len(model.get_input_embeddings().weight)) and not target:
-        raise ValueError(f"the tokenizer gave the id {largest}, but the model has {size} tokens")
+    if not target:
+        tokens.check_id(model, max(encoded.ids))
     return torch.tensor([encoded.ids], device=model.device), _shown(encoded)
 
 

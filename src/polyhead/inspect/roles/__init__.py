@@ -1,13 +1,13 @@
 """Finds what each attention head of a text model does."""
 
-import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from polyhead import modes
 from polyhead.inspect.roles import links, places, repeats, samples, templates, treebank
 from polyhead.inspect.roles.result import HeadScore, Roles
 from polyhead.inspect.roles.subject import Subject
@@ -44,7 +44,7 @@ def head_roles(
     batches = samples.batches(samples.prepare(subject, sentences))
     if conllu is not None and not batches:
         raise ValueError(f"{conllu} has nothing to score: no HEAD with a DEPREL, and no repeated Entity")
-    with _evaluating(model), torch.inference_mode(False):
+    with modes.evaluating(model), torch.inference_mode(False):
         places.score(subject, roles)
         repeats.score_repeats(subject, roles, ids)
         if subject.predicts_tokens():
@@ -52,14 +52,3 @@ def head_roles(
         source = "model-labelled links" if conllu is None else "links"
         links.score(subject, roles, progress(batches), source)
     return roles
-
-
-@contextlib.contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    training = [module for module in model.modules() if module.training]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from polyhead.inspect import tokens
 from polyhead.inspect.call import Call
+from polyhead.inspect.models import tower
 from polyhead.inspect.recording import record
 
 PASSAGE = 128  # The most tokens in a text that is put together here.
@@ -22,7 +23,7 @@ class Layer(NamedTuple):
 class Subject:
     def __init__(self, model: nn.Module, tokenizer: Any) -> None:
         tokens.check_reads_text(model)
-        self.model: Any = getattr(model, "text_model", model) if _has_towers(model) else model
+        self.model = tower(model, "text_model")
         self.tokenizer = tokenizer
         self._config = getattr(self.model, "config", None)
         self._has_decoder = getattr(self._config, "is_encoder_decoder", False)
@@ -70,9 +71,7 @@ class Subject:
         ids = torch.tensor(rows, device=self._device)
         if self._config is None:
             return self.model(ids)
-        size = self.model.get_input_embeddings().weight.shape[0]
-        if (largest := int(ids.max())) >= size:
-            raise ValueError(f"the tokenizer gave the id {largest}, but the model has {size} tokens")
+        tokens.check_id(self.model, int(ids.max()))
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         if self._has_decoder:  # It reads the text too. One token more tells its calls from the encoder's.
             inputs["decoder_input_ids"] = nn.functional.pad(ids, (1, 0), value=self._decoder_start())
@@ -88,8 +87,3 @@ class Subject:
         starts = [getattr(holder, "decoder_start_token_id", None) for holder in holders]
         starts += [self.tokenizer.bos_token_id, self.tokenizer.pad_token_id, 0]
         return next(start for start in starts if isinstance(start, int))
-
-
-def _has_towers(model: nn.Module) -> bool:
-    """CLIP and its kin have one encoder for text and one for pictures."""
-    return hasattr(model, "get_text_features")
