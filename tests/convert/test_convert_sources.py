@@ -52,6 +52,19 @@ def test_rotary_settings_keep_their_old_names(folder, convert, tmp_path):
         assert ours == theirs
 
 
+def test_licences_and_notices_go_with_the_model(folder, convert, tmp_path):
+    terms = {"LICENSE": b"\xef\xbb\xbfTerms\r\n", "Notice.txt": b"\xa9"}
+    for name, content in {**terms, "README.md": b"A card."}.items():
+        (folder / name).write_bytes(content)
+    (folder / "licenses").mkdir()
+    convert(folder)
+    ph.convert.uptrain(tmp_path / "out", folder, tmp_path / "up", tokens=1)
+    for result in (tmp_path / "out", tmp_path / "up"):
+        assert {name: (result / name).read_bytes() for name in terms} == terms
+        assert set(terms) <= set(json.loads((result / "polyhead.json").read_text())["files"])
+        assert not (result / "README.md").exists()
+
+
 def test_wrapped_modules_are_refused():
     model = tiny()
     torch.nn.utils.parametrizations.weight_norm(model.model.layers[0].mlp.down_proj)

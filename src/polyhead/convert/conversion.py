@@ -51,7 +51,8 @@ def convert(
     count = math.ceil(validate.positive("tokens", tokens) / window)
     with Output(output, [name, *files, *eval_files], overwrite) as folder:
         progress("Loading", 0)
-        tokenizer, settings = source.tokenizer_of(name), source.old_settings(name)
+        tokenizer = source.tokenizer_of(name)
+        settings, terms = source.old_settings(name), source.terms_of(name)
         texts = source.Texts(tokenizer, files, eval_files, window, count)
         original: Any = source.model_of(name, device)
         folder.check_room(original.get_memory_footprint())
@@ -65,7 +66,7 @@ def convert(
         )
         progress("Saving", 0)
         record = {"source": name, "method": method, **dataclasses.asdict(found)}
-        folder.publish(converted, tokenizer, settings, record)
+        folder.publish(converted, tokenizer, settings, terms, record)
     return found
 
 

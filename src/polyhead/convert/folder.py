@@ -87,8 +87,15 @@ class Output:
             with open(file, "rb+") as opened:
                 os.fsync(opened.fileno())
 
-    def publish(self, model: Any, tokenizer: Any, settings: dict[str, Any], record: dict[str, Any]) -> None:
-        """`settings` are added to the model's config."""
+    def publish(
+        self,
+        model: Any,
+        tokenizer: Any,
+        settings: dict[str, Any],
+        terms: dict[str, bytes],
+        record: dict[str, Any],
+    ) -> None:
+        """`settings` are added to the model's config, and the files in `terms` to its folder."""
         with self.writing("model") as folder:
             # `save_pretrained` may refuse generation settings that the source was published with.
             generation, model.generation_config = model.generation_config, type(model.generation_config)()
@@ -97,6 +104,8 @@ class Output:
             generation.to_json_file(folder / "generation_config.json")
             tokenizer.save_pretrained(folder)
             _write(folder / "config.json", json.loads((folder / "config.json").read_bytes()) | settings)
+            for name, content in terms.items():
+                (folder / name).write_bytes(content)
             files = sorted(file.name for file in folder.iterdir())
             _write(folder / RECORD, {"format_version": FORMAT_VERSION, "files": files, **record})
         self._check_free()

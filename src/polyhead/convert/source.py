@@ -1,5 +1,6 @@
 """A model with its tokenizer, and the text that a job calibrates and measures it on."""
 
+import contextlib
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -7,8 +8,11 @@ from random import Random
 from typing import Any
 
 import torch
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers.utils import cached_file
 
 from polyhead import hf
 from polyhead.convert import families, precision, sampling, text, variations
@@ -17,6 +21,7 @@ from polyhead.convert.stack import Stack
 from polyhead.hf import load
 
 HELD_OUT = 4  # Windows.
+_TERMS = ("LICENSE", "LICENCE", "NOTICE", "COPYING", "USE_POLICY")  # How such files' names start.
 
 
 def config_of(name: str) -> Any:
@@ -50,6 +55,16 @@ def old_settings(name: str) -> dict[str, Any]:
     """The rotary settings under the names that transformers 4 reads, if the model has them so."""
     saved, _ = PreTrainedConfig.get_config_dict(name)
     return {key: saved[key] for key in ("rope_theta", "rope_scaling") if key in saved}
+
+
+def terms_of(name: str) -> dict[str, bytes]:
+    """The model's licence and notice files, which a derived model must carry. Offline, those in the cache."""
+    if not Path(name).is_dir():
+        patterns = [f"{spelled(term)}*" for term in _TERMS for spelled in (str.upper, str.title, str.lower)]
+        with contextlib.suppress(LocalEntryNotFoundError):
+            snapshot_download(name, allow_patterns=["config.json", *patterns])  # It warns if none matches.
+    files = Path(cached_file(name, "config.json") or name).parent.iterdir()
+    return {x.name: x.read_bytes() for x in files if x.name.upper().startswith(_TERMS) and x.is_file()}
 
 
 class Texts:

@@ -69,7 +69,8 @@ def uptrain(
     progress = progress if main else silent
     with folder if main else contextlib.nullcontext():
         progress("Loading", 0)
-        tokenizer, settings = source.tokenizer_of(name), source.old_settings(name)
+        tokenizer = source.tokenizer_of(name)
+        settings, terms = source.old_settings(name), source.terms_of(name)
         if tokenizer.get_vocab() != source.tokenizer_of(teacher_name).get_vocab():
             raise ValueError(f"the teacher {teacher_name} has another tokenizer than {name}")
         texts = source.Texts(tokenizer, files, eval_files, window, None)
@@ -115,7 +116,7 @@ def uptrain(
         found.trained_tokens, found.trained_seconds = position.tokens, position.seconds
         progress("Saving", 0)
         record = {"source": name, "teacher": teacher_name, **dataclasses.asdict(found)}
-        folder.publish(uptrained, tokenizer, settings, record)
+        folder.publish(uptrained, tokenizer, settings, terms, record)
         folder.checkpoint.unlink(missing_ok=True)
     return found
 
