@@ -1,4 +1,4 @@
-"""How the tensors that kernels read and write lie in memory."""
+"""How tensors lie in memory: as kernels read and write them, and without their repeats."""
 
 import torch
 from torch import Tensor
@@ -22,3 +22,8 @@ def new_output(q: Tensor, v: Keys) -> Tensor:
 def dense_rows(x: Tensor) -> Tensor:
     """`x` with each head's vector contiguous, as kernels read it. Other strides are left as they are."""
     return x if x.stride()[3] == 1 or x.shape[3] == 1 else x.contiguous()
+
+
+def unexpanded(x: Tensor) -> Tensor:
+    """`x` with a size of one for each dimension along which it was expanded."""
+    return x[tuple([slice(1) if stride == 0 else slice(None) for stride in x.stride()])]

@@ -16,6 +16,7 @@ from polyhead.masks import Mask, MaskLike, as_mask
 from polyhead.scores import Score, ScoreLike, as_score
 from polyhead.shape import Shape
 from polyhead.site import Site
+from polyhead.strides import unexpanded
 
 _SCALES = (2.0**-100, 2.0**100)  # Kernels fold these into their exponential. Any other needs a score.
 
@@ -93,9 +94,7 @@ def trace(
 
 def _narrowed(bias: Tensor) -> Tensor:
     """`bias` in float32, without writing out the dimensions along which it was expanded."""
-    if not bias.requires_grad:
-        bias = bias[tuple([slice(1) if stride == 0 else slice(None) for stride in bias.stride()])]
-    return bias.float()
+    return (bias if bias.requires_grad else unexpanded(bias)).float()
 
 
 def _form(q: Tensor, shape: Shape, whole: list[Tensor]) -> tuple[Any, ...]:

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from polyhead.convert import precision
-from polyhead.convert.projections import inputs_of
-from polyhead.nn import Attention
+from polyhead.nn.attention import Attention, inputs_of
 
 _TOKENS = 4096  # Enough for the covariance of one head.
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from polyhead.nn import Attention
+from polyhead.nn.attention import Attention, inputs_of
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -39,12 +39,6 @@ class Projections(NamedTuple):
             assign(linear, rows[: linear.in_features].T, None if linear.bias is None else rows[-1])
         assign(new.out, self.out.flatten(1), new.out.bias)
         return new
-
-
-def inputs_of(layer: Attention) -> dict[str, list[int]]:
-    """The layer's input projections by name, and the heads of Q, K and V in each."""
-    kv = [layer.kv_heads, layer.kv_heads]
-    return {"qkv": [layer.heads, *kv]} if layer.context_dim is None else {"q": [layer.heads], "kv": kv}
 
 
 def assign(linear: nn.Linear, weight: Tensor, bias: Tensor | None) -> None:

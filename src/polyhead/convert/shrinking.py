@@ -11,8 +11,8 @@ from polyhead import modes, validate
 from polyhead.convert import defaults, groups, layer
 from polyhead.convert.probe import Sample
 from polyhead.convert.progress import Progress, silent
-from polyhead.convert.projections import Module, inputs_of, sharing_copy
-from polyhead.nn import Attention
+from polyhead.convert.projections import Module, sharing_copy
+from polyhead.nn.attention import Attention, inputs_of
 
 METHODS = ("fit", "mean")
 

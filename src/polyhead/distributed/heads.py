@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from polyhead.distributed.projections import FromHeads, Projection, ToHeads
 from polyhead.distributed.ranks import Ranks
-from polyhead.nn.attention import Attention
+from polyhead.nn.attention import Attention, inputs_of
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -48,9 +48,7 @@ def shard_heads(model: _Module, mesh: DeviceMesh) -> _Module:
 
 def _inputs(layer: Attention) -> dict[str, list[int]]:
     """The layer's projections to heads, and the heads of each of their parts."""
-    q, kv = [layer.heads], [layer.kv_heads] * 2
-    own = {"qkv": q + kv} if layer.context_dim is None else {"q": q, "kv": kv}
-    return own if layer.gate is None else {**own, "gate": q}
+    return inputs_of(layer) | ({} if layer.gate is None else {"gate": [layer.heads]})
 
 
 def _check(layer: Attention, ranks: int, uses: Counter[nn.Parameter]) -> None:

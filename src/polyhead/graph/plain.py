@@ -9,7 +9,7 @@ from polyhead.graph.program import Program
 PLAIN = Tape().text(None, None, None)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def _offset_slot(graph: Graph) -> int | None:
     """If the graph is just the mask `k <= q + n`, which of the call's integers n is."""
     if graph.mask is None or graph.score is not None or graph.keep is not None:

@@ -14,6 +14,7 @@ from polyhead.inspect.history import History, copy_of
 from polyhead.inspect.watching import none_seen, watching
 from polyhead.maps import Slots
 from polyhead.shape import Shape
+from polyhead.strides import unexpanded
 
 _REMEMBERED = 2  # Tensors of earlier calls: a decoder's self- and cross-attention take turns.
 
@@ -88,7 +89,7 @@ class Recording(Sequence[Call]):
         for x in tensors:
             _, version, copy = self._copies.pop(id(x), (None, None, None))
             if copy is None or version != modes.version(x) or (version is None and not _same(copy, x)):
-                copy = copy_of(_unexpanded(x)).expand(x.shape)
+                copy = copy_of(unexpanded(x)).expand(x.shape)
             self._copies[id(x)] = x, modes.version(x), copy  # Holding x keeps its id from being reused.
             copies.append(copy)
         for old in list(self._copies)[: -len(tensors) - _REMEMBERED]:
@@ -96,12 +97,8 @@ class Recording(Sequence[Call]):
         return copies
 
 
-def _unexpanded(x: Tensor) -> Tensor:
-    return x[tuple(slice(1) if stride == 0 else slice(None) for stride in x.stride())]
-
-
 def _same(copy: Tensor, x: Tensor) -> bool:
-    return torch.equal(_unexpanded(copy), _unexpanded(x))
+    return torch.equal(unexpanded(copy), unexpanded(x))
 
 
 def _offsets(q: Tensor, k: Any, slots: Slots, q_offset: Any) -> list[int]:

@@ -227,5 +227,11 @@ class Attention(nn.Module):
         )
 
 
+def inputs_of(layer: Attention) -> dict[str, list[int]]:
+    """The layer's input projections by name, and the heads of Q, K and V in each."""
+    kv = [layer.kv_heads, layer.kv_heads]
+    return {"qkv": [layer.heads, *kv]} if layer.context_dim is None else {"q": [layer.heads], "kv": kv}
+
+
 def _normed(heads: Tensor, norm: Callable[[Tensor], Tensor] | None, reach: InProcess) -> Tensor:
     return heads if norm is None else reach.applied(norm, heads).to(heads.dtype)  # Autocast may widen them.
