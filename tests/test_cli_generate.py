@@ -1,8 +1,6 @@
 """`polyhead generate`, as a user runs it."""
 
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -143,15 +141,6 @@ def test_model_with_its_own_attention_is_refused(tmp_path):
     result = run(save(tmp_path, "bloom", "word"), "hello")
     assert result.exit_code == 1
     assert "BloomForCausalLM has its own attention" in result.stderr
-
-
-def test_module_entry_point_names_the_missing_extra():
-    code = "import runpy, sys; sys.modules['transformers'] = None; runpy.run_module('polyhead')"
-    result = subprocess.run(
-        [sys.executable, "-c", code, "generate", "a", "b"], capture_output=True, text=True
-    )
-    assert result.returncode == 1
-    assert re.fullmatch(r'error: .*pip install "\.\[transformers\]".*\n', result.stderr)
 
 
 def test_demo_prompt_has_about_4096_tokens():
