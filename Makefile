@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: setup browser test lint demo bench
+.PHONY: setup browser emulator test lint demo bench
 
 setup: .venv/installed
 
@@ -17,15 +17,21 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The explorer's tests drive Chromium. Without apt, put it on the PATH yourself.
+# The explorer's tests drive Chromium, and the kernels for Arm run under QEMU. Without apt, put Chromium on the
+# PATH yourself; the tests for Arm are then skipped.
 AS_ROOT = $(if $(filter 0,$(shell id -u)),,sudo)
+APT_INSTALL = $(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -qq -y --no-install-recommends
+EMULATOR = qemu-user-static binutils-aarch64-linux-gnu libc6-arm64-cross
 browser:
-	command -v chromium || \
-		{ $(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -qq -y --no-install-recommends chromium; }
+	command -v chromium || { $(APT_INSTALL) chromium; }
+
+# It follows `browser`, as apt does one thing at a time.
+emulator: browser
+	! command -v apt-get || dpkg -s $(EMULATOR) >/dev/null 2>&1 || { $(APT_INSTALL) $(EMULATOR); }
 
 # Two processes share the cores, so their idle threads must sleep. A file's tests share fixtures.
 test:
-	$(MAKE) --jobs 2 lint browser
+	$(MAKE) --jobs 2 lint emulator
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile
 
 bench: setup

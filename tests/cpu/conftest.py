@@ -4,13 +4,9 @@ import sys
 
 import pytest
 import torch
+from arena import forget_kernels
 
-from polyhead.cpu import isa, launch
-
-
-def _forget_kernels():
-    for cached in (launch._kernel, launch._routines, launch._forward_launch):
-        cached.cache_clear()
+from polyhead.cpu import isa
 
 
 @pytest.fixture
@@ -19,10 +15,10 @@ def use_isa(monkeypatch):
 
     def use(record):
         monkeypatch.setattr(isa, "chosen", lambda: record)
-        _forget_kernels()
+        forget_kernels()
 
     yield use
-    _forget_kernels()
+    forget_kernels()
 
 
 @pytest.fixture

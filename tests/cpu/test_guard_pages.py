@@ -1,38 +1,45 @@
-"""Kernels read nothing past the end of a tensor: here the next page is unreadable."""
+"""On each instruction set, kernels are accurate and touch nothing outside a tensor: here the page before it,
+and then the one after, is protected."""
 
+import os
 import sys
 
 import pytest
+import workloads
 
 from polyhead.cpu import isa
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="protects pages with mprotect")
 
 SCRIPT = """
-import ctypes, mmap, torch, polyhead as ph
+import faulthandler, os, resource, signal, torch, workloads
+from arena import Arena
 from polyhead.cpu import isa
 
-def guarded(*shape, dtype):
-    x = torch.randn(shape).to(dtype)
-    size = -(-x.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    pages = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.data_ptr() + size), mmap.PAGESIZE, 0) == 0
-    return pages[size - x.nbytes : size].view(dtype).view(shape).copy_(x)
-
-# Head sizes that end inside the last register of a product's block, and just past a block.
-block = isa.required().lanes * isa.required().tile[1]
-cases = [(torch.float32, block - 3), (torch.bfloat16, 2 * block - 7), (torch.float16, block + 1)]
-for dtype, dim in cases:
-    for queries in (1, 51):
-        q, k, v, grad = (guarded(1, 1, n, dim, dtype=dtype) for n in (queries, 131, 131, queries))
-        bias = guarded(queries, 131, dtype=dtype)
-        out = ph.attention(q.requires_grad_(dtype == torch.bfloat16), k, v, bias=bias)
-        if out.requires_grad:
-            out.backward(grad)
-        print(int(out.isfinite().all()), end="")
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+faulthandler.enable()
+torch.manual_seed(0)
+for side, slip in [("before", -4), ("after", 4)]:
+    arena = Arena(side)
+    for name, workload in {cases}:
+        with arena.in_use(isa.INSTRUCTION_SETS[name]):
+            workloads.ALL[workload]()
+    if not (child := os.fork()):  # The guards do catch a slip of one float.
+        faulthandler.disable()
+        torch.set_num_threads(1)
+        arena.data_ptr = lambda x, exact=arena.data_ptr: exact(x) + slip
+        with arena.in_use(isa.required()):
+            workloads.additive()
+        os._exit(0)
+    print(side, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGSEGV)
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="protects pages with mprotect")
-def test_tensors_may_end_at_an_unreadable_page(start_python):
-    ends = {isa.available()[0].name, isa.available()[-1].name}
-    processes = [start_python(SCRIPT, POLYHEAD_ISA=name) for name in ends]
-    assert {process.finish() for process in processes} == {"111111"}
+def test_every_tensor_may_lie_against_a_guard_page(start_python):
+    """Instruction sets with the same lanes have the same code for all but bfloat16."""
+    cases, widths = [], set()
+    for record in isa.available():
+        cases += [(record.name, x) for x in workloads.ALL if record.lanes not in widths or "bfloat16" in x]
+        widths.add(record.lanes)
+    process = start_python(SCRIPT.format(cases=cases), PYTHONPATH=os.pathsep.join(sys.path))
+    assert process.finish().split() == ["before", "True", "after", "True"]
