@@ -15,9 +15,10 @@ from rich.console import Console
 from truth import formula
 from typer.testing import CliRunner
 
-from polyhead.bench import machine, peers, report, runner, timing
+import polyhead as ph
+from polyhead.bench import machine, peers, report, runner, sweep, timing, variants
 from polyhead.bench.accuracy import Truth
-from polyhead.bench.case import parse
+from polyhead.bench.case import VARIANTS, parse
 from polyhead.bench.peers import ours, sdpa
 from polyhead.bench.peers.way import Unsupported, torch_run
 from polyhead.bench.problem import Problem
@@ -45,8 +46,8 @@ def hurried(monkeypatch):
     monkeypatch.setattr(timing, "_TURN", 0)
     monkeypatch.setattr(timing, "_WARM_UP", 0)
     monkeypatch.setattr(timing, "_MOST_NAPS", 0)
-    monkeypatch.setattr(runner.limits, "peak_flops", lambda dtype: 1e12)
-    monkeypatch.setattr(runner.limits, "read_bandwidth", lambda: 1e10)
+    monkeypatch.setattr(runner, "peak_flops", lambda dtype: 1e12)
+    monkeypatch.setattr(runner, "read_bandwidth", lambda: 1e10)
 
 
 def bench(*arguments):
@@ -73,6 +74,43 @@ def text_of(section, width=80):
 
 def test_every_case_can_be_given_as_a_shape():
     assert [parse(case.spec, case.name) for case in CASES] == CASES
+
+
+def test_a_sweep_follows_its_seed_and_spans_every_kind():
+    cases = sweep.draw(600, "0")
+    assert cases[:50] == sweep.draw(50, "0") != sweep.draw(50, "1")
+    assert all(parse(case.spec, case.name) == case for case in cases)
+    assert {case.variant for case in cases} == {None, *VARIANTS}
+    assert {case.through for case in cases} == {None, "built-in", "drop-in"}
+    assert {16, 40, 72, 80, 96, 256} < {case.dim for case in cases}
+    assert {1, 32768} < {case.keys for case in cases} and {1, 256} < {case.batch for case in cases}
+
+
+@pytest.mark.parametrize("variant", [x for x in VARIANTS if x != "window"])
+def test_a_variant_is_the_same_through_every_interface(variant):
+    problem = Problem(parse(f"2,4/2,20x90,16,strided,{variant}"), torch.float64)
+    (q, k, v), outs = problem.copies[0], []
+    for mask, score_mod in (variants.plain(problem.case), variants.built_in(problem.case)):
+        outs.append(ph.attention(q, k, v, mask=mask, score_mod=score_mod))
+    if variant != "softcap":
+        outs.append(
+            torch.nn.functional.scaled_dot_product_attention(q, k, v, problem.dense_mask, enable_gqa=True)
+        )
+    assert not q.is_contiguous()
+    for out in outs[1:]:
+        torch.testing.assert_close(out, outs[0])
+
+
+def test_a_sweep_reports_its_spread_and_worst_cases(monkeypatch):
+    monkeypatch.setattr(
+        sweep, "draw", lambda *_: [parse(x, "inference") for x in ("1,2,8,16", "1,2,70,16,drop-in")]
+    )
+    arguments = "sweep", "--seed", "7", "-d", "f32", "-p", "sdpa", "--seconds", "0"
+    text, found = bench(*arguments).output, json.loads(bench(*arguments, "--json").stdout)
+    assert "sweep with seed 7" in text and "-d float32 -s 1,2,70,16,drop-in" in text
+    ratios = [case["speedups"]["best"] for case in found["tables"][0]["cases"]]
+    assert found["sweep"]["all"]["mean"] == pytest.approx(math.sqrt(math.prod(ratios)))
+    assert found["sweep"]["64 keys or more"]["percentiles"] == [ratios[1]] * 7
 
 
 def test_prefill_suite_spans_lengths_and_head_sizes():

@@ -5,8 +5,19 @@ from dataclasses import dataclass
 
 _SIZES = re.compile(r"(\d+),(\d+)(?:/(\d+))?,(\d+)(?:x(\d+))?,(\d+)((?:,[^,]*)*)", re.ASCII)
 _WINDOW = re.compile(r"window=(\d+)", re.ASCII)
-_VARIANTS = ("window", "documents", "alibi", "softcap")
-_WORDS = ("causal", "cold", "train", "dropout", "bias", "documents", "alibi", "softcap")
+_CAUSAL_VARIANTS = ("window", "documents", "alibi", "softcap")
+VARIANTS = (
+    *_CAUSAL_VARIANTS,
+    "padding",
+    "prefix",
+    "dilated",
+    "global",
+    "blocks",
+    "neighborhood",
+    "scattered",
+)
+_INTERFACES = ("built-in", "drop-in")
+_WORDS = ("causal", "cold", "strided", "train", "dropout", "bias", *VARIANTS[1:], *_INTERFACES)
 _SYNTAX = "BATCH,HEADS[/KV_HEADS],QUERIES[xKEYS],DIM[,WORD...]"
 
 
@@ -20,12 +31,19 @@ class Case:
     keys: int
     dim: int
     causal: bool = False  # The last query lines up with the last key.
-    variant: str | None = None  # A mask or score function on top of the causal mask.
+    variant: str | None = None  # A mask or score function of `variants`.
     window: int | None = None
     train: bool = False  # Forward and backward.
     dropout: float = 0.0
     bias: bool = False  # A learned (heads, queries, keys) bias.
     cold: bool = False  # K and V come from memory, not from the CPU's cache.
+    strided: bool = False  # Tokens come before heads in memory, as a projection leaves them.
+    through: str | None = None  # One of `_INTERFACES`, in place of `attention` with plain functions.
+
+    @property
+    def plainly_causal(self) -> bool:
+        """Whether SDPA's `is_causal` says it all."""
+        return self.causal and self.queries == self.keys and not (self.variant or self.bias)
 
     @property
     def group(self) -> int:
@@ -46,11 +64,13 @@ class Case:
         """The fewest words that describe the case."""
         variant = f"window={self.window}" if self.window else self.variant
         flags = {
-            variant or "causal": self.causal,
+            variant or "causal": variant or self.causal,
             "train": self.train and not (self.dropout or self.bias),
             "dropout": self.dropout,
             "bias": self.bias,
             "cold": self.cold,
+            "strided": self.strided,
+            self.through or "": self.through,
         }
         return [word for word, present in flags.items() if present]
 
@@ -77,17 +97,25 @@ def parse(spec: str, name: str = "custom") -> Case:
                 f"shape {spec!r} has the word {word!r}, expected {', '.join(_WORDS)} or window=N"
             )
         words.add(word)
-    variants = [word for word in _VARIANTS if word in words]
-    causal = "causal" in words or bool(variants)
+    variants, interfaces = ([word for word in kind if word in words] for kind in (VARIANTS, _INTERFACES))
+    causal = bool(words & {"causal", *_CAUSAL_VARIANTS})
 
     if 0 in (batch, heads, kv_heads, queries, keys, dim, window):
         raise ValueError(f"shape {spec!r} has a size of 0, expected all sizes to be positive")
     if heads % kv_heads:
         raise ValueError(f"shape {spec!r} has {kv_heads} KV heads, expected a divisor of its {heads} heads")
-    if len(variants) > 1:
-        raise ValueError(f"shape {spec!r} has {' and '.join(variants)}, expected at most one of them")
-    if causal and queries > keys:
-        raise ValueError(f"shape {spec!r} is causal, expected no more queries ({queries}) than keys ({keys})")
+    exclusive = (
+        variants,
+        interfaces,
+        [word for word in ("causal", *variants) if word in words and word not in _CAUSAL_VARIANTS],
+        *([word for word in ("drop-in", other) if word in words] for other in ("softcap", "bias")),
+    )
+    for found in exclusive:
+        if len(found) > 1:
+            raise ValueError(f"shape {spec!r} has {' and '.join(found)}, expected at most one of them")
+    if (causal or variants) and queries > keys:
+        kind = "causal" if causal else "masked"
+        raise ValueError(f"shape {spec!r} is {kind}, expected no more queries ({queries}) than keys ({keys})")
     return Case(
         name,
         batch,
@@ -103,4 +131,6 @@ def parse(spec: str, name: str = "custom") -> Case:
         dropout=0.1 if "dropout" in words else 0.0,
         bias="bias" in words,
         cold="cold" in words,
+        strided="strided" in words,
+        through=interfaces[0] if interfaces else None,
     )

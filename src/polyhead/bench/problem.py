@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -40,12 +39,13 @@ class Problem:
 
         generator = torch.Generator().manual_seed(0)
 
-        def normal(shape: tuple[int, ...]) -> Tensor:
-            return torch.randn(shape, generator=generator).to(dtype).requires_grad_(case.train)
+        def normal(shape: tuple[int, ...], strided: bool = case.strided) -> Tensor:
+            x = torch.empty_permuted(shape, (0, 2, 1, 3) if strided else (0, 1, 2, 3), dtype=dtype)
+            return x.copy_(torch.randn(shape, generator=generator)).requires_grad_(case.train)
 
         q, k, v = normal(q_shape), normal(kv_shape), normal(kv_shape)
         self.copies = [Inputs(q, k, v)] + [Inputs(q, k.clone(), v.clone()) for _ in range(copies - 1)]
-        self.bias = normal(bias_shape) if case.bias else None
+        self.bias = normal(bias_shape, strided=False) if case.bias else None
         self.grad_out = normal(q_shape).detach() if case.train else None
 
     def changed_scores(self, scores: Tensor, rows: Tensor) -> Tensor:
@@ -56,34 +56,43 @@ class Problem:
         return scores if mask is None else scores.where(mask(*at), -math.inf)
 
     @functools.cached_property
-    def additive_mask(self) -> Tensor:
-        """The mask and ALiBi as one tensor to add to the scores, for peers that take no function."""
+    def dense_mask(self) -> Tensor | None:
+        """The mask and ALiBi as one tensor to add to the scores, unless `is_causal` or nothing will do."""
         case = self.case
-        heads = case.heads if case.variant == "alibi" else 1
-        machine.check_fits("a dense mask", heads * case.queries * case.keys * self.dtype.itemsize)
-        mask = torch.empty(1, heads, case.queries, case.keys, dtype=self.dtype)
-        for rows in self._row_ranges():
+        if case.plainly_causal or self.rules.mask is None:
+            return None
+        batch, heads = (
+            case.batch if case.variant == "padding" else 1,
+            case.heads if case.variant == "alibi" else 1,
+        )
+        shape = batch, heads, 1 if case.variant == "padding" else case.queries, case.keys
+        machine.check_fits("a dense mask", math.prod(shape) * self.dtype.itemsize)
+        mask = torch.empty(shape, dtype=self.dtype)
+        for rows in torch.arange(shape[2]).split(_ROWS_AT_ONCE):
             mask[:, :, rows] = self.changed_scores(torch.zeros(1, 1, 1, 1), rows).to(self.dtype)
         return mask
 
     def flops(self) -> int:
         """Two matrix products forward and five backward, over the pairs that the mask leaves visible."""
-        case, mask = self.case, self.rules.mask
-        pairs = case.queries * case.keys
-        if mask is not None:
-            pairs = sum(int(mask(*self._indices(rows)).sum()) for rows in self._row_ranges())
-        return (7 if case.train else 2) * 2 * case.batch * case.heads * pairs * case.dim
+        return (7 if self.case.train else 2) * 2 * self.case.heads * self._visible[0] * self.case.dim
 
     def memory_bytes(self) -> int:
         """The bytes of K and V that some query sees and that must come from memory."""
-        case, mask = self.case, self.rules.mask
-        # All masks here are causal, and no later query sees further back than the first.
-        first = 0 if mask is None else int(mask(*self._indices(torch.tensor([0]))).int().argmax())
-        size = self.kv_bytes // case.keys * (case.keys - first)
-        return size if case.cold or size > machine.cache_bytes() else 0
+        size = self.kv_bytes // (self.case.batch * self.case.keys) * self._visible[1]
+        return size if self.case.cold or size > machine.cache_bytes() else 0
 
-    def _row_ranges(self) -> Iterator[Tensor]:
-        yield from torch.arange(self.case.queries).split(_ROWS_AT_ONCE)
+    @functools.cached_property
+    def _visible(self) -> tuple[int, int]:
+        """For one head, over the batch: the pairs that the mask leaves, and the keys among them."""
+        case, mask = self.case, self.rules.mask
+        if mask is None:
+            return case.batch * case.queries * case.keys, case.batch * case.keys
+        pairs, used = 0, torch.tensor(False)
+        for rows in torch.arange(case.queries).split(_ROWS_AT_ONCE):
+            seen = mask(*self._indices(rows))  # It lacks the axes that the rule does not read.
+            pairs += int(seen.sum()) * (case.batch * len(rows) * case.keys // seen.numel())
+            used = used | seen.any(dim=-2)
+        return pairs, int(used.sum()) * (case.batch * case.keys // used.numel())
 
     def _indices(self, rows: Tensor) -> tuple[Tensor, ...]:
         batch, heads, keys = (torch.arange(n) for n in (self.case.batch, self.case.heads, self.case.keys))

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from polyhead.bench import machine
+from polyhead.bench import distribution, machine
 from polyhead.bench.peers import Roster
 from polyhead.bench.results import BEST, BUILT_IN, Result, Section
 
 
-def record(roster: Roster, sections: Sequence[Section]) -> dict[str, Any]:
+def record(roster: Roster, sections: Sequence[Section], swept: Sequence[Section]) -> dict[str, Any]:
     rivals = [BUILT_IN, *roster.peers, BEST]
     return {
         "cpu": machine.cpu_name(),
@@ -21,6 +21,7 @@ def record(roster: Roster, sections: Sequence[Section]) -> dict[str, Any]:
         "versions": {**{x: importlib.metadata.version(x) for x in ("polyhead", "torch")}, **roster.versions},
         "missing": roster.missing,
         "tables": [_section(section, rivals) for section in sections],
+        "sweep": {name: x._asdict() for name, x in distribution.spreads(distribution.entries(swept)).items()},
     }
 
 

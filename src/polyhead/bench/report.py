@@ -1,7 +1,7 @@
 """A run as text for a terminal. A case takes two lines, so that a table fits in 80 columns."""
 
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from rich import box
@@ -9,7 +9,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from polyhead.bench import machine
+from polyhead.bench import distribution, machine
 from polyhead.bench.peers import SOURCES, Roster
 from polyhead.bench.results import BEST, BUILT_IN, OURS, Outcome, Result, Section
 
@@ -18,7 +18,7 @@ _LEGEND = (
     "is faster. Limit is the share of the measured peak FLOP/s, or of the read bandwidth where marked mem."
 )
 _NO_TIME = {"unsupported": ("-", "dim"), "failed": ("fail", "red"), "wrong": ("wrong", "red")}
-_LONGEST_NOTE = 200
+_LONGEST_NOTE, _WORST = 200, 4
 
 
 def heading(roster: Roster) -> Text:
@@ -43,6 +43,30 @@ def render(section: Section) -> Group:
     if any(result.disturbed for result in section.results):
         notes.append(Text("* Threads had to wait for cores: run it again on an idle machine.", "yellow"))
     return Group(title, _table(section), *notes)
+
+
+def spread_table(ranked: Sequence[distribution.Entry]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
+    table.add_column("vs best")
+    for header in ("cases", "mean", "worst", *(f"{p}%" for p in distribution.PERCENTILES[1:-1]), "best"):
+        table.add_column(header, justify="right", no_wrap=True, min_width=5)
+    for name, (cases, mean, percentiles) in distribution.spreads(ranked).items():
+        table.add_row(name, str(cases), *map(_ratio, (mean, *percentiles)))
+    return table
+
+
+def spread(sections: Sequence[Section]) -> Group:
+    """A sweep's speed-ups over the fastest peer, and its worst cases among the long and the short."""
+    ranked = distribution.entries(sections)
+    lines = [Text("\nThe worst cases", "bold")]
+    for long in (True, False):
+        for ratio, dtype, result in [x for x in ranked if (x.result.case.keys >= distribution.LONG) == long][
+            :_WORST
+        ]:
+            lines.append(
+                Text.assemble(_ratio(ratio), f" {result.best_peer:<5}-d {dtype} -s {result.case.spec}")
+            )
+    return Group(Text(f"\n{sections[0].title}", "bold"), spread_table(ranked), *lines)
 
 
 def _span(values: list[float], unit: str) -> list[str]:

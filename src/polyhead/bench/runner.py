@@ -16,22 +16,28 @@ from polyhead.bench.peers import ours
 from polyhead.bench.peers.way import Peer, Unsupported, Way
 from polyhead.bench.problem import Problem
 from polyhead.bench.results import BUILT_IN, OURS, Limits, Outcome, Result
-from polyhead.cpu import limits
+from polyhead.cpu.limits import peak_flops, read_bandwidth
 from polyhead.fallback import FallbackWarning
 
 _MOST_WAITING = 0.1  # The share of a race for which a thread may lack a core.
 _PREFERENCE = ("ok", "wrong", "failed", "unsupported")
 
 
-def measure(case: Case, dtype: torch.dtype, peers: Mapping[str, Peer], budget: float) -> Result:
-    """Polyhead and `peers` on one case. No failure escapes: it becomes that peer's outcome."""
+def measure(
+    case: Case, dtype: torch.dtype, peers: Mapping[str, Peer], budget: float, limits: Limits | None = None
+) -> Result:
+    """Polyhead and `peers` on one case. No failure escapes: it becomes that peer's outcome.
+
+    A shared machine's speed drifts, so unless its `limits` are given they are measured around the race.
+    """
     try:
         problem = Problem(case, dtype)
         truth = Truth(problem)
     except (MemoryError, ValueError) as error:
         return Result(case, {OURS: _failure(error)})
 
-    contenders = {OURS: ours.ways, **({BUILT_IN: ours.built_in_ways} if case.variant else {}), **peers}
+    built_in = {BUILT_IN: ours.built_in_ways} if case.variant and not case.through else {}
+    contenders = {OURS: ours.ways, **built_in, **peers}
     outcomes: dict[timing.Key, Outcome] = {}
     entrants: dict[timing.Key, timing.Calls] = {}
     for peer, ways in contenders.items():
@@ -46,13 +52,13 @@ def measure(case: Case, dtype: torch.dtype, peers: Mapping[str, Peer], budget: f
             if outcome.status == "ok":
                 entrants[peer, name] = calls
 
-    before = _limits(problem)
+    before = limits or measure_limits(dtype, problem.memory_bytes() > 0)
     start, waited = time.perf_counter(), machine.seconds_kept_waiting()
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # It is in the notes by now.
         times, failures = timing.race(entrants, budget)
     waiting = (machine.seconds_kept_waiting() - waited) / (time.perf_counter() - start)
     disturbed = waiting > _MOST_WAITING * torch.get_num_threads()
-    after = _limits(problem)
+    after = limits or measure_limits(dtype, problem.memory_bytes() > 0)
     for key, rounds in times.items():
         outcomes[key] = replace(outcomes[key], seconds=statistics.median(rounds), rounds=rounds)
     outcomes |= {key: replace(_failure(error), way=key[1]) for key, error in failures.items()}
@@ -63,14 +69,11 @@ def measure(case: Case, dtype: torch.dtype, peers: Mapping[str, Peer], budget: f
     return Result(case, best, problem.flops(), problem.memory_bytes(), _higher(before, after), disturbed)
 
 
-def _limits(problem: Problem) -> Limits | None:
-    """A shared machine's speed drifts, so its limits are measured on both sides of each race."""
+def measure_limits(dtype: torch.dtype, of_memory: bool = True) -> Limits | None:
     if cpu.refusal(torch.device("cpu")):
         return None
     timing.wait_until_idle()
-    return Limits(
-        limits.peak_flops(problem.dtype), limits.read_bandwidth() if problem.memory_bytes() else None
-    )
+    return Limits(peak_flops(dtype), read_bandwidth() if of_memory else None)
 
 
 def _higher(x: Limits | None, y: Limits | None) -> Limits | None:

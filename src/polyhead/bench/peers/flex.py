@@ -19,9 +19,10 @@ def ways(problem: Problem) -> dict[str, Way]:
 
 def _runs(problem: Problem) -> list[Run]:
     case, (mask, score_mod) = problem.case, problem.rules
-    assert mask is not None  # Variants are causal.
+    assert mask is not None  # Every variant has one.
     layouts.check_scores_fit(problem)  # The block mask is made from a dense one.
-    blocks = create_block_mask(mask, None, None, case.queries, case.keys, device="cpu")
+    batch = case.batch if case.variant == "padding" else None
+    blocks = create_block_mask(mask, batch, None, case.queries, case.keys, device="cpu")
     torch.compiler.reset()  # Or a few cases would use up the limit on recompiling.
     compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
     attend = functools.partial(compiled, score_mod=score_mod, block_mask=blocks, enable_gqa=case.group > 1)

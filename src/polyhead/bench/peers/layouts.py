@@ -43,19 +43,25 @@ def ways(
 
 
 def _arrange(problem: Problem, layout: Layout) -> Arranged:
-    case, copies = problem.case, problem.copies
-    is_causal = case.causal and case.queries == case.keys and not (case.variant or case.bias)
-    mask = None if is_causal or problem.rules.mask is None else problem.additive_mask
+    case, copies, mask = problem.case, problem.copies, problem.dense_mask
     if layout == "repeated":
         machine.check_fits("repeated K and V", problem.kv_bytes * case.group * len(copies))
         copies = [Inputs(q, *(x.repeat_interleave(case.group, dim=1) for x in kv)) for q, *kv in copies]
     if layout == "rows":
         rows = case.group * case.queries
-        copies = [Inputs(q.view(case.batch, case.kv_heads, rows, case.dim), k, v) for q, k, v in copies]
-        if mask is not None:
+        copies = [Inputs(q.reshape(case.batch, case.kv_heads, rows, case.dim), k, v) for q, k, v in copies]
+        if mask is not None and mask.shape[1:3] != (1, 1):
             heads = max(mask.shape[1], case.group)
             mask = mask.expand(1, heads, -1, -1).reshape(1, -1, rows, case.keys).contiguous()
-    return Arranged(copies, mask, is_causal)
+    return Arranged(copies, mask, case.plainly_causal)
+
+
+def contiguous(arranged: Arranged) -> Arranged:
+    """For peers that take no strides, and no mask that is broadcast over the queries."""
+    copies, mask = [Inputs(*(x.contiguous() for x in inputs)) for inputs in arranged.copies], arranged.mask
+    if mask is not None:
+        mask = mask.expand(-1, -1, copies[0].q.shape[2], -1).contiguous()
+    return Arranged(copies, mask, arranged.is_causal)
 
 
 def check_scores_fit(problem: Problem, times: int = 1) -> None:

@@ -31,6 +31,7 @@ def ways(problem: Problem) -> dict[str, Way]:
 
 def _attention(problem: Problem, arranged: layouts.Arranged) -> list[Run]:
     layouts.check_scores_fit(problem)
+    arranged = layouts.contiguous(arranged)
     out, mask = torch.empty_like(arranged.copies[0].q), _named_mask(arranged)
     feeds = [{**inputs._asdict(), **mask, "out": out} for inputs in arranged.copies]
     names = ["q", "k", "v", *mask]
@@ -39,6 +40,7 @@ def _attention(problem: Problem, arranged: layouts.Arranged) -> list[Run]:
 
 
 def _multi_head(problem: Problem, arranged: layouts.Arranged) -> list[Run]:
+    arranged = layouts.contiguous(arranged)
     mask, heads = _named_mask(arranged), arranged.copies[0].q.shape[1]
     if mask or arranged.is_causal:
         layouts.check_scores_fit(problem)
@@ -67,7 +69,7 @@ def _group_query(problem: Problem) -> list[Run]:
         "length": torch.tensor(case.keys, dtype=torch.int32),
     }
     out = torch.empty_like(common["q"])
-    caches = [(inputs.k.clone(), inputs.v.clone()) for inputs in problem.copies]
+    caches = [[x.contiguous().clone() for x in inputs[1:]] for inputs in problem.copies]
     attributes: dict[str, Any] = {"num_heads": case.heads, "kv_num_heads": case.kv_heads}
     if not case.causal and case.queries > 1:
         attributes["causal"] = 0

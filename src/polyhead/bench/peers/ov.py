@@ -26,7 +26,7 @@ def ways(problem: Problem) -> dict[str, Way]:
 
 
 def _runs(problem: Problem, arranged: layouts.Arranged) -> list[Run]:
-    feeds = [_feed(inputs, arranged.mask) for inputs in arranged.copies]
+    feeds = [_feed(inputs, arranged.mask) for inputs in layouts.contiguous(arranged).copies]
     parameters = [opset13.parameter(list(x.shape), _TYPES[x.dtype]) for x in feeds[0]]
     node = opset13.scaled_dot_product_attention(*parameters, causal=arranged.is_causal)
     config = {
@@ -66,10 +66,11 @@ def _feed(inputs: Inputs, mask: Tensor | None) -> list[Tensor]:
     tensors = [*inputs]
     if heads != kv_heads:
         tensors = [x.view(batch * kv_heads, -1, *x.shape[2:]) for x in inputs]
-        if mask is not None and mask.shape[1] > 1:
-            mask = mask.expand(batch, -1, -1, -1).reshape(batch * kv_heads, -1, *mask.shape[2:]).contiguous()
+        if mask is not None and mask.shape[:2] != (1, 1):
+            mask = mask.expand(batch, max(mask.shape[1], kv_heads), -1, -1)
+            mask = mask.reshape(batch * kv_heads, -1, *mask.shape[2:]).contiguous()
     return tensors if mask is None else [*tensors, mask]
 
 
 def _shared(x: Tensor) -> Any:
-    return ov.Tensor(x.view(torch.uint8).numpy(), ov.Shape(list(x.shape)), _TYPES[x.dtype])
+    return ov.Tensor(x.flatten().view(torch.uint8).numpy(), ov.Shape(list(x.shape)), _TYPES[x.dtype])
