@@ -27,12 +27,14 @@ class Jobs(NamedTuple):
     threads: int  # Those that work.
     jobs: int
     counters: int  # Words at the start of the workspace that are zeroed for the jobs to signal with.
-    verdicts: int  # Zeroed words after those, in which heads tell each other of empty and full tiles.
+    verdicts: int  # Zeroed words after those, in which heads tell each other what they found tiles to be.
     kv_heads: int
     group: int  # Query heads for each of them.
     queries: int
     keys: int
     job_rows: int
+    verdict_step: int = 0  # Tiles from one batch row's verdicts to the next's: 0 if they have the same.
+    mask_bytes: int = 0  # At the start of the shared memory, for the bits of tiles that are partly seen.
 
 
 class ForwardJobs(NamedTuple):

@@ -4,7 +4,6 @@ A job owns the gradient of its queries. The jobs of a K/V head add to its gradie
 after the one before it, so all threads work even on one head and every sum has a fixed order.
 """
 
-import functools
 import operator
 from typing import Any
 
@@ -35,25 +34,37 @@ def _backward(worker: Worker, dtype: str, dim: int, v_dim: int) -> None:
     products, modified, grads = job.scores(), job.scores(), job.scores()
     weights = code.select(worker.score != 0, modified.data.address, products.data.address).pointer(F32)
     own_tables = worker.tables.pointer(F64) + (worker.thread + 1) * worker.table_size
+    real = worker.residue == 0  # A trial finds only the residues, and has no gradients to write to.
+
+    def to_inputs(tile: Tile, ahead: read_ahead.Pacer) -> None:
+        with code.when(worker.keep != 0):
+            tile.drop(weights)
+        with code.when(worker.gradient != 0):
+            tile.routine("gradient", job.bits, products.data, grads.data, own_tables.address)
+        by_row = _pair_rows(tile, weights, grads) if form.pairs else (weights, grads.data)
+        _over_rows(tile, by_row[0], rows.grad_out_along, sums.v)
+        _over_rows(tile, by_row[1], rows.q_along, sums.k)
+        over_keys(tile, grads, keys_along, lambda r, c, x: rows.grad_q.add(tile.first + r, c, x), ahead)
 
     with worker.each_job() as claim:
         index = _dealt(job, claim)
         job.start(index)
         rows.stage()
-        sums.start(index)
+        sums.start(index, real)
         with code.when((worker.follows > 0) & (index >= worker.follows)):
             worker.wait(index - worker.follows, _DONE)  # It adds to the same rows of a bias' gradient.
 
         with job.each_block(0, worker.keys) as block:
             sums.reach(index, block.key)
-            ahead = read_ahead.next_block(block, keys_along, functools.partial(_dealt, job))
+            ahead = read_ahead.next_block(block, keys_along, lambda: _dealt(job, worker.claim_early()))
 
             def stage(key: Value, new: Value) -> None:
                 keys.stage(key, block.source("k"))
-                keys_along.stage(key, block.source("k"))
                 values.stage(key, block.source("v"))
-                with code.when(new):
-                    sums.clear(key)
+                with code.when(real):
+                    keys_along.stage(key, block.source("k"))
+                    with code.when(new):
+                        sums.clear(key)
 
             with block.each_tile() as tile:
                 tile.stage(stage)
@@ -64,23 +75,13 @@ def _backward(worker: Worker, dtype: str, dim: int, v_dim: int) -> None:
                     tile.draw_dropout()
                     tile.drop(grads.data)
                 rows.through_softmax(tile, weights, grads)
-                with code.when(worker.keep != 0):
-                    tile.drop(weights)
-                with code.when(worker.residue != 0):
-                    rows.add_residue(tile, grads)
-                with code.when(worker.gradient != 0):
-                    tile.routine("gradient", job.bits, products.data, grads.data, own_tables.address)
+                code.choose(real, lambda: to_inputs(tile, ahead), lambda: rows.add_residue(tile, grads))
+            with code.when(real):
+                sums.add(index, block)
 
-                by_row = _pair_rows(tile, weights, grads) if form.pairs else (weights, grads.data)
-                _over_rows(tile, by_row[0], rows.grad_out_along, sums.v)
-                _over_rows(tile, by_row[1], rows.q_along, sums.k)
-                over_keys(
-                    tile, grads, keys_along, lambda r, c, x: rows.grad_q.add(tile.first + r, c, x), ahead
-                )
-            sums.add(index, block)
-
-        rows.write()
-        sums.finish(index)
+        with code.when(real):
+            rows.write()
+            sums.finish(index)
         with code.when(worker.table_size > 0):
             with code.when(claim > 0):
                 worker.wait(_dealt(job, claim - 1), _DONE)
@@ -112,16 +113,7 @@ def _over_rows(tile: Tile, by_row: Pointer, rows: Along, out: Matrix) -> None:
     def right(t: Value, column: Any, count: int) -> list[Value]:
         return rows(first + t, column, count)
 
-    gemm(
-        tile.code,
-        rows.form.dot,
-        tile.keys,
-        (0, rows.columns),
-        (0, depth),
-        left,
-        right,
-        out.add,
-    )
+    gemm(tile.code, rows.form.dot, tile.keys, (0, rows.columns), (0, depth), left, right, out.add)
 
 
 def _pair_rows(tile: Tile, weights: Pointer, grads: Matrix) -> tuple[Pointer, Pointer]:
@@ -251,10 +243,10 @@ class _KeyGradients:
         row = self._head_sums + key * self._pitch
         return row, row + self.k.pitch
 
-    def start(self, index: Value) -> None:
+    def start(self, index: Value, real: Value) -> None:
         job, code, worker = self.job, self.code, self.worker
         self._head_sums = worker.sums.pointer(F32) + job.head % worker.slots * worker.keys * self._pitch
-        with code.when(job.turn == 0):
+        with code.when(real & (job.turn == 0)):
             with code.when(job.head >= worker.slots):
                 worker.wait(index - (worker.slots - 1) * job.per_head - 1, _DONE)
             with code.loop(0, worker.keys * self._pitch, code.lanes) as at:

@@ -13,12 +13,16 @@ class CapturedGradients:
     """`owns_rows` tells the two kinds apart: those summed in place, and tables."""
 
     def __init__(self, program: Program, slots: tuple[int, ...]) -> None:
-        graph, self._tensors = program.graph, {slot: program.tensors[slot] for slot in slots}
-        loads = differentiate(graph, slots).loads if slots and graph.score is not None else ()
-        self._axes = {graph.nodes[i].value[0]: graph.indexed_by(i) for i, _ in loads if owns_rows(graph, i)}
-        self.shared_along = {axis for axes in self._axes.values() for axis in "bh" if axis not in axes}
-        self.table_size = sum(x.numel() for slot, x in self._tensors.items() if slot not in self._axes)
         self._sums: list[Tensor] = []
+        self._tensors, self.needs = {slot: program.tensors[slot] for slot in slots}, ("", 0)
+        if not slots:
+            return
+        graph = program.graph
+        loads = differentiate(graph, slots).loads if graph.score is not None else ()
+        self._axes = {graph.nodes[i].value[0]: graph.indexed_by(i) for i, _ in loads if owns_rows(graph, i)}
+        shared_along = "".join(axis for axis in "bh" if any(axis not in axes for axes in self._axes.values()))
+        self.table_size = sum(x.numel() for slot, x in self._tensors.items() if slot not in self._axes)
+        self.needs = shared_along, self.table_size  # Of the schedule.
 
     def allocate(self, copies_size: int) -> tuple[int, list[int]]:
         """The address of the tables (the total, then each thread's copy) and the words for `Bindings`."""

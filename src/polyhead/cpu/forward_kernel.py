@@ -4,7 +4,7 @@ import math
 import operator
 from typing import Any
 
-from polyhead.cpu import kernel, lanes, maths
+from polyhead.cpu import kernel, lanes, maths, read_ahead
 from polyhead.cpu.arguments import BLOCK, FORWARD, PITCH, stats_width
 from polyhead.cpu.code import Code
 from polyhead.cpu.integer_decode import IntegerDecode
@@ -25,12 +25,20 @@ def _forward(worker: Worker, layout: str, dtype: str, dim: int, v_dim: int, stor
     code, form = worker.code, Format(worker.code, dtype)
     job = Job(worker, form, layout, Storage(worker, form, dim, v_dim, storage))
     few_rows = IntegerDecode if storage == "int8" and form.pairs else Decode
-    products = Prefill(job, dim, v_dim) if layout == "prefill" else few_rows(job, dim, v_dim)
+
+    def upcoming() -> Value:
+        """The rows of this thread's next job."""
+        in_hand = ((index + 1) % worker.jobs_at_once != 0) & (index + 1 < worker.jobs)
+        return code.choose(in_hand, lambda: index + 1, worker.claim_early) // worker.splits
+
+    products = Prefill(job, dim, v_dim, upcoming) if layout == "prefill" else few_rows(job, dim, v_dim)
     queries, scores = Matrix(worker, job.most_rows, form.words(dim)), job.scores()
     softmax = _RunningSoftmax(job, v_dim)
 
     with worker.each_job(worker.jobs_at_once) as index:
         job.start(index // worker.splits)
+        if layout == "decode":
+            read_ahead.next_rows(job, upcoming())
         with code.loop(0, job.rows) as row:
             queries.stage(form, row, job.row("q", row), dim)
             softmax.reset(row)
@@ -147,7 +155,9 @@ class _RunningSoftmax:
         registers = range(self.sums.registers)
 
         def shared(split: Value, row: Value) -> Pointer:
-            return worker.shared + (split * job.rows + row) * (self.sums.pitch + 2 * width)
+            return worker.shared + (
+                worker.mask_bytes // 4 + (split * job.rows + row) * (self.sums.pitch + 2 * width)
+            )
 
         with code.loop(0, job.rows) as row:
             state = [self.peaks[row], self.totals.get(row, 0), *(self.sums.get(row, c) for c in registers)]

@@ -32,8 +32,8 @@ def gemm(
     left: Callable[[Any, Value], Value],
     right: Callable[[Value, Any, int], list[Value]],
     finish: Callable[[Any, Any, Value], None],
-    row_steps: tuple[int, ...] = (4, 2),
-    each_step: Callable[[int, int], None] | None = None,
+    row_steps: tuple[int, ...] | None = None,
+    each_step: Callable[[int], None] | None = None,
     tile: tuple[int, int] | None = None,
     part: int | None = None,
 ) -> None:
@@ -41,23 +41,33 @@ def gemm(
 
     A column is one register wide. `left` gives a scalar and `right(t, c, n)` the n columns from c on.
     Each sum runs in the order of t whatever the blocking, so the blocking never changes a bit of it.
-    `row_steps` are the heights that cover what is left beside the full-height blocks.
-    `each_step(rows, columns)` adds code to each step of a block's sum.
+    `row_steps` are the heights of blocks, for few rows. Without them there is an even number of rows.
+    `each_step(products)` adds code to each step of a block's sum.
     `tile` is the size of a block, if not that of the instruction set.
     With `part`, so many steps at a time are summed by themselves, which rounds less.
     """
     height, width = tile or code.isa.tile
+    many, widest = row_steps is None and not isinstance(rows[1], int), width
+    known = isinstance(columns[1], int) and columns[1] > columns[0]
+    if known:  # Even panels: one of a single column would wait for its own sums.
+        count = columns[1] - columns[0]
+        widest = math.ceil(count / math.ceil(count / width))
 
     def sums_over(span: tuple[Any, Any], row: Any, tall: int, column: Any, wide: int) -> list[Value]:
         sums = [[code.variable(code.floats(0.0)) for _ in range(wide)] for _ in range(tall)]
-        with code.loop(*span) as t:
+
+        def steps(first: Any, count: int) -> None:
             if each_step is not None:
-                each_step(tall, wide)
-            vectors = right(t, column, wide)
-            for r, line in enumerate(sums):
-                scalar = left(row + r, t).splat(code.lanes)
-                for total, x in zip(line, vectors, strict=True):
-                    total.set(dot(x, scalar, total.get()))
+                each_step(count * tall * wide)
+            for t in (code.value(first) + at for at in range(count)):
+                vectors = right(t, column, wide)
+                for r, line in enumerate(sums):
+                    scalar = left(row + r, t).splat(code.lanes)
+                    for total, x in zip(line, vectors, strict=True):
+                        total.set(dot(x, scalar, total.get()))
+
+        unroll = code.isa.unroll if many and tall >= height and (known or wide == width) else 1
+        code.in_steps(*span, sorted({unroll, 1}, reverse=True), steps)
         return [total.get() for line in sums for total in line]
 
     def block(row: Any, tall: int, column: Any, wide: int) -> None:
@@ -66,9 +76,9 @@ def gemm(
             finish(row + at // wide, column + at % wide, total)
 
     def panel(column: Any, wide: int) -> None:
-        code.in_steps(*rows, (height, *row_steps), lambda row, tall: block(row, tall, column, wide))
+        # A narrow panel takes more rows, for the same reason.
+        tallest = min(height * width // wide, 2 * height) if many and known else height
+        heights = row_steps or (tallest, 4, 2)
+        code.in_steps(*rows, heights, lambda row, tall: block(row, tall, column, wide))
 
-    if isinstance(columns[1], int) and columns[1] > columns[0]:
-        count = columns[1] - columns[0]  # Even panels: one of a single column would wait for its own sums.
-        width = math.ceil(count / math.ceil(count / width))
-    code.in_steps(*columns, range(width, 0, -1), panel)
+    code.in_steps(*columns, range(widest, 0, -1), panel)

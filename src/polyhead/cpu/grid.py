@@ -78,7 +78,7 @@ class Grid(Matrix):
         left: Callable[[Any, Any], Value],
         right: "Grid | Transposed",
         finish: Finish,
-        each_step: Callable[[int, int], None] | None = None,
+        each_step: Callable[[int], None] | None = None,
     ) -> None:
         """`finish` for each register of `left @ right`, a product of this grid's size."""
         sizes = (0, self.rows), (0, self.registers), (0, right.rows)

@@ -14,6 +14,7 @@ class InstructionSet(NamedTuple):
     features: tuple[str, ...]  # Those that the CPU must have, by LLVM's names. No others are used.
     lanes: int  # Floats in a register.
     tile: tuple[int, int]  # The GEMM's accumulators: rows, and registers a row.
+    unroll: int = 1  # Steps of its sum in one turn of the loop. A small tile's loop would crowd the decoder.
     scalef: bool = False  # Instructions that split off a fraction and multiply by a power of two.
     pair_dot: bool = False  # Dot products of bfloat16 pairs, and of 16-bit integer pairs.
 
@@ -36,7 +37,7 @@ INSTRUCTION_SETS = {
             pair_dot=True,
         ),
         InstructionSet("avx512", "x86_64", _AVX512, 16, (6, 4), scalef=True),
-        InstructionSet("avx2", "x86_64", _AVX2, 8, (6, 2)),
+        InstructionSet("avx2", "x86_64", _AVX2, 8, (6, 2), unroll=4),
         InstructionSet("neon", "aarch64", (), 4, (6, 4)),
     )
 }

@@ -47,6 +47,7 @@ class Worker:
 
     def __getattr__(self, name: str) -> Value:
         word = self._arguments[self._layout.names.index(name)]
+        word.ir.set_metadata("invariant.load", self.code.module.add_metadata([]))  # So it leaves loops.
         return word.view(F64).to(F32) if name in self._layout.floats else word
 
     def scratch(self, element: ir.Type, count: int) -> Pointer:

@@ -25,6 +25,7 @@ from polyhead.strides import new_output
 MOST_KERNELS, MOST_GRAPHS = 128, 256
 # A kernel releases the GIL itself, and may end with the exception that a signal handler raised.
 _ENTRY = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)
+_NO_GRADIENTS = (0,) * 15  # For a trial, in place of three addresses with their strides.
 _Routines = tuple[list[int], Bindings, list[jit.Loaded]]
 
 
@@ -69,6 +70,7 @@ class _Launch:
         (self._run, scratch_bytes), (addresses, self._bindings, self._code) = kernel, routines
         words = (*addresses, *jobs, *own)
         self._fixed = struct.pack(f"{len(words)}q", *words)
+        shared_bytes += jobs.mask_bytes
         self._bytes = 8 * (jobs.counters + jobs.verdicts) + LINE + jobs.threads * scratch_bytes + shared_bytes
 
     def run(self, arguments: bytes, program: Program, gradients: Sequence[int] = ()) -> None:
@@ -102,6 +104,25 @@ def _forward_launch(
         own,
         splits_bytes,
     )
+
+
+@functools.lru_cache(maxsize=64)
+def _backward_launch(
+    q_shape: torch.Size,
+    v_shape: torch.Size,
+    dtype: torch.dtype,
+    text: str,
+    threads: int,
+    slots: tuple[int, ...] | None,
+    needs: tuple[str, int],
+) -> tuple[_Launch, int, int]:
+    """With it, the floats for the sums of K and V's gradients and the size of all copies of the tables."""
+    sizes = Sizes.of(q_shape, v_shape)
+    jobs, own = schedule.backward(sizes, threads, *needs)
+    jobs = schedule.with_verdicts(jobs, sizes, "backward", parse(text))
+    launch = _Launch(_kernel("backward", dtype, sizes.dim, sizes.v_dim), _routines(text, slots), jobs, own)
+    sums_size = own.slots * sizes.keys * (sizes.dim + sizes.v_dim + 2 * CHUNK)
+    return launch, sums_size, jobs.threads * own.table_size
 
 
 def forward(
@@ -167,22 +188,26 @@ def _backward(
     program: Program,
     slots: tuple[int, ...] | None,
 ) -> list[Tensor]:
-    """The tensors come in the order of `BACKWARD`."""
+    """The tensors come in the order of `BACKWARD`. Without `slots` it is a trial."""
     q, k, v = strided[:3]
-    sizes, captured = Sizes.of(q.shape, v.shape), CapturedGradients(program, slots or ())
-    jobs, own = schedule.backward(sizes, torch.get_num_threads(), captured.shared_along, captured.table_size)
-    jobs = schedule.with_verdicts(jobs, sizes, "backward", program.graph)
-    tables, described = captured.allocate(jobs.threads * own.table_size)
-    sums = q.new_empty(own.slots * sizes.keys * (sizes.dim + sizes.v_dim + 2 * CHUNK), dtype=torch.float32)
-    grads = [in_huge_pages(new_output(x, x)) for x in (q, k, v)]
+    captured = CapturedGradients(program, slots or ())
+    launch, sums_size, copies_size = _backward_launch(
+        q.shape, v.shape, q.dtype, program.text, torch.get_num_threads(), slots, captured.needs
+    )
+    tables, described = captured.allocate(copies_size)
+    trial = slots is None
+    sums = None if trial else in_huge_pages(q.new_empty(sums_size, dtype=torch.float32))
+    grads = [] if trial else [in_huge_pages(new_output(x, x)) for x in (q, k, v)]
+    words: list[int] = []
+    for x in (*strided, *grads):
+        words += (x.data_ptr(), *x.stride())
     arguments = BACKWARD.pack(
         program.scale,
         program.keep_scale,
-        *[word for x in (*strided, *grads) for word in (x.data_ptr(), *x.stride())],
-        *[0 if x is None else x.data_ptr() for x in by_row],
-        in_huge_pages(sums).data_ptr(),
+        *words,
+        *(_NO_GRADIENTS if trial else ()),
+        *[0 if x is None else x.data_ptr() for x in (*by_row, sums)],
         tables,
     )
-    kernel = _kernel("backward", q.dtype, sizes.dim, sizes.v_dim)
-    _Launch(kernel, _routines(program.text, slots), jobs, own).run(arguments, program, described)
+    launch.run(arguments, program, described)
     return grads + captured.results()

@@ -43,22 +43,8 @@ def over_keys(
 ) -> None:
     """For each of the tile's rows, the block's rows summed with its weights."""
     depth = (tile.keys[0] // keys.form.per_word, tile.keys[1] // keys.form.per_word)
-
-    def pace(tall: int, wide: int) -> None:
-        if tall == tile.code.isa.tile[0]:
-            ahead.advance(tall * wide)
-
-    gemm(
-        tile.code,
-        keys.form.dot,
-        tile.even_rows,
-        (0, keys.columns),
-        depth,
-        weights.word,
-        keys,
-        finish,
-        each_step=pace,
-    )
+    sizes = tile.even_rows, (0, keys.columns), depth
+    gemm(tile.code, keys.form.dot, *sizes, weights.word, keys, finish, each_step=ahead.advance)
 
 
 class Products:
@@ -74,13 +60,13 @@ class Products:
 class Prefill(Products):
     """Many rows: arithmetic is the limit, so each block of K and V is staged in the GEMM's best form."""
 
-    def __init__(self, job: Job, dim: int, v_dim: int) -> None:
+    def __init__(self, job: Job, dim: int, v_dim: int, upcoming: Callable[[], Value]) -> None:
+        self._upcoming = upcoming
         self._keys = Across(job.worker, job.form, BLOCK, dim)
         self._values = Along(job.worker, job.form, BLOCK, v_dim)
 
     def enter(self, block: Block) -> None:
-        splits = block.job.worker.splits
-        self._ahead = read_ahead.next_block(block, self._values, lambda claim: claim // splits)
+        self._ahead = read_ahead.next_block(block, self._values, self._upcoming)
 
     def score(self, tile: Tile, queries: Matrix, scores: Matrix) -> None:
         def stage(key: Value, new: Value) -> None:
@@ -156,13 +142,23 @@ class Decode(Products):
                 self._ahead["v"].fetch(t * form.per_word + r, column * code.lanes, size)
             return form.load_along(lambda key: source(key) + column * code.lanes, t, size)
 
-        whole = self._v_dim // code.lanes // code.isa.tile[1] * code.isa.tile[1]
         stop = tile.keys[1] // form.per_word
         with code.loop(tile.keys[0] // form.per_word, stop, CHUNK) as t:
             depth = (t, code.min(t + CHUNK, stop))
             left, finish = self._sides(tile, weights, sums, depth)
-            for span in ((0, whole), (whole, self._columns)):
-                gemm(code, form.dot, (0, tile.rows), span, depth, left, values, finish, (4, 3, 2, 1))
+
+            def product(heights: tuple[int, ...], width: int) -> None:
+                whole, block = self._v_dim // code.lanes // width * width, (heights[0], width)
+                for span in ((0, whole), (whole, self._columns)):
+                    gemm(
+                        code, form.dot, (0, tile.rows), span, depth, left, values, finish, heights, tile=block
+                    )
+
+            # A lone row takes a wide panel, or its few sums would wait for themselves.
+            height, width = code.isa.tile
+            code.choose(
+                tile.rows == 1, lambda: product((1,), _RUN), lambda: product((height, 4, 3, 2, 1), width)
+            )
 
     def _sides(
         self, tile: Tile, weights: Matrix, sums: Matrix, depth: tuple[Value, Value]

@@ -77,8 +77,8 @@ class Chunk:
 
         self._ahead = Pacer(self.code, products * self.head.dim * self.sums.registers, fetch)
 
-    def pace(self, tall: int, wide: int) -> None:
-        self._ahead.advance(tall * wide)
+    def pace(self, registers: int) -> None:
+        self._ahead.advance(registers)
 
     def score(self, rows: Grid, scores: Grid) -> None:
         def finish(i: Any, column: Any, x: Value) -> None:

@@ -52,24 +52,38 @@ class JustAhead:
         prefetch_rows([(row + first, count + self._storage.tail)], level=1)
 
 
-def next_block(block: Block, panel: Panel, job_of: Callable[[Value], Value]) -> Pacer:
+def next_rows(job: Job, upcoming: Value) -> None:
+    """For a job of few rows: fetches its rows of `out`, and the queries of this thread's next job."""
+    following, (dim, v_dim) = Rows(job, upcoming), job.storage.dims.values()
+    step = following.locate("q", job.code.value(0)).address - job.row("q", job.code.value(0)).address
+    with job.code.loop(0, job.rows) as row:
+        q = (job.row("q", row).address + step).pointer(job.form.stored)
+        prefetch_rows([(q, dim), (job.row("out", row), v_dim)], level=2)
+
+
+def next_block(block: Block, panel: Panel, upcoming: Callable[[], Value]) -> Pacer:
     """For a block that is staged, paced by the product with `panel`. Fetches the next one. During a job's
     last, it fetches the rows of `out` and what this thread's next job starts with."""
     job, code, worker, storage = block.job, block.code, block.job.worker, block.job.storage
-    (dim, v_dim), work = storage.dims.values(), panel.columns * panel.depth
+    dim, v_dim = storage.dims.values()
     last = block.key + BLOCK >= worker.keys
-    following = Rows(job, code.choose(last, lambda: job_of(worker.claim_early()), lambda: code.value(0)))
+    following = Rows(job, code.choose(last, upcoming, lambda: code.value(0)))
 
     def first_row(name: str) -> Pointer:
         theirs = storage.row(name, following.b, following.kv_head, code.value(0))
         return code.select(last, theirs.address, block.row(name, BLOCK).address).pointer(storage.element)
 
     k, v, k_row, v_row = first_row("k"), first_row("v"), worker.k_row, worker.v_row
+    keys = code.min(code.select(last, worker.keys, worker.keys - block.key - BLOCK), BLOCK)
+    rows = code.select(last, job.rows, 0)
 
     def fetch(i: Value) -> None:
-        with code.when(i < BLOCK):
+        with code.when(i < keys):
             prefetch_rows([(k + i * k_row, dim), (v + i * v_row, v_dim)], level=2)
-        with code.when(last & (i < job.rows)):
+        with code.when(i < rows):
             prefetch_rows([(following.locate("q", i), dim), (job.row("out", i), v_dim)], level=2)
 
-    return Pacer(code, code.max(job.rows * work // code.max(job.rows, BLOCK), 1), fetch)
+    work = job.rows * block.count * (panel.columns * panel.depth) // BLOCK
+    work = code.select(last & (worker.mask != 0), work // 2, work)  # As a causal mask leaves of it.
+    steps = code.max(keys, rows)
+    return Pacer(code, code.max(work // steps, 1), fetch)

@@ -5,15 +5,16 @@ Whatever decides the order of a sum is chosen from the shapes alone, never from 
 
 from typing import NamedTuple
 
-from polyhead.cpu.arguments import BLOCK, JOB_ROWS, TILE_ROWS, BackwardJobs, ForwardJobs, Jobs
+from polyhead.cpu.arguments import BLOCK, CHUNK, JOB_ROWS, TILE_ROWS, BackwardJobs, ForwardJobs, Jobs
 from polyhead.graph.nodes import Graph
 
 _WORK_PER_THREAD = 2**20  # Multiply-adds below which another thread costs more than it saves.
+_WORK_PER_CLAIM = 2**22  # Small jobs are taken several at once: each claim moves a line between cores.
 _JOBS_PER_THREAD = 6  # Enough that threads finish together.
 _SPLIT_ROWS, _SPLIT_KEYS, _SPLIT_JOBS = 128, 512, 64  # So few rows split their keys, at most so finely.
 _BACKWARD_JOBS, _TABLE_HEADS = 16, 4
 _TABLE_PER_SCORE, _SMALL_TABLE = 4, 2**12
-_MOST_VERDICTS = 2**22
+_MOST_VERDICTS, _MOST_MASK_BYTES = 2**22, 2**22
 
 
 class Sizes(NamedTuple):
@@ -44,9 +45,13 @@ class Sizes(NamedTuple):
     def layout(self) -> str:
         return "decode" if self.rows <= JOB_ROWS["decode"] else "prefill"
 
+    @property
+    def work(self) -> int:
+        """In multiply-adds. Reading a key counts as 8 more rows, and moving a row as a chunk of keys."""
+        return self.units * (self.rows + 8) * (self.keys + CHUNK) * (self.dim + self.v_dim)
+
     def threads_worth_using(self, threads: int) -> int:
-        work = self.units * (self.rows + 8) * self.keys * (self.dim + self.v_dim)  # Reading counts as 8 rows.
-        return min(threads, 1 + work // _WORK_PER_THREAD)
+        return min(threads, 1 + self.work // _WORK_PER_THREAD)
 
     def job_rows(self, layout: str, jobs: int) -> int:
         """Whole tiles, as many as still leave about so many jobs."""
@@ -81,12 +86,12 @@ def forward(sizes: Sizes, layout: str, team: int) -> tuple[Jobs, ForwardJobs]:
         jobs = sizes.jobs(team, threads, units * splits, units, sizes.rows)
         return jobs, ForwardJobs(splits, split_keys, at_once)
     job_rows = sizes.job_rows(layout, _JOBS_PER_THREAD * (threads - 1))
-    return sizes.jobs(team, threads, units * _ceil(sizes.rows, job_rows), 0, job_rows), ForwardJobs(
-        1, keys, 1
-    )
+    count = units * _ceil(sizes.rows, job_rows)
+    at_once = max(min(count // (_JOBS_PER_THREAD * threads), _WORK_PER_CLAIM * count // sizes.work), 1)
+    return sizes.jobs(team, threads, count, 0, job_rows), ForwardJobs(1, keys, at_once)
 
 
-def backward(sizes: Sizes, team: int, shared_along: set[str], table_size: int) -> tuple[Jobs, BackwardJobs]:
+def backward(sizes: Sizes, team: int, shared_along: str, table_size: int) -> tuple[Jobs, BackwardJobs]:
     """`shared_along` holds the axes, "b" and "h", along which several jobs add to one bias' gradient."""
     threads, job_rows = sizes.threads_worth_using(team), sizes.job_rows("backward", _BACKWARD_JOBS)
     if "h" in shared_along and sizes.group <= job_rows < sizes.rows:
@@ -107,9 +112,18 @@ def backward(sizes: Sizes, team: int, shared_along: set[str], table_size: int) -
 
 
 def with_verdicts(jobs: Jobs, sizes: Sizes, layout: str, graph: Graph) -> Jobs:
-    """Lets K/V heads share what they find out about tiles, if the mask is the same for all of them."""
-    if graph.mask is None or "h" in graph.inputs[graph.mask] or sizes.kv_heads == 1:
+    """Lets K/V heads share what they find out about tiles, if the mask is the same for several."""
+    if graph.mask is None or "h" in graph.inputs[graph.mask]:
         return jobs
-    per_block = sizes.batch * _ceil(sizes.rows, jobs.job_rows) * (JOB_ROWS[layout] // TILE_ROWS[layout])
-    tiles = per_block * _ceil(sizes.keys, BLOCK)
-    return jobs._replace(verdicts=_ceil(tiles, 8)) if tiles <= _MOST_VERDICTS else jobs
+    if jobs.job_rows < sizes.rows and jobs.job_rows % TILE_ROWS[layout]:
+        return jobs  # Tiles are numbered by their first row, so they must lie on one grid.
+    step = _ceil(sizes.rows, TILE_ROWS[layout]) * _ceil(sizes.keys, BLOCK)
+    masks = sizes.batch if "b" in graph.inputs[graph.mask] else 1
+    if masks == sizes.units or masks * step > _MOST_VERDICTS:
+        return jobs
+    mask_bytes = masks * step * TILE_ROWS[layout] * BLOCK // 8
+    return jobs._replace(
+        verdicts=_ceil(masks * step, 8),
+        verdict_step=step if masks > 1 else 0,
+        mask_bytes=mask_bytes if mask_bytes <= _MOST_MASK_BYTES else 0,
+    )

@@ -11,7 +11,7 @@ from polyhead.cpu.arguments import CHUNK, DIVISION_BY_ZERO, TILE_ROWS
 from polyhead.cpu.bindings import Bindings
 from polyhead.cpu.captured import Place, Ramp, Strided
 from polyhead.cpu.values import BOOL, F32, F64, I8, I64, Pointer, Value
-from polyhead.graph.nodes import Graph
+from polyhead.graph.nodes import DIVISIONS, Graph
 
 PER_KEY = frozenset({"k", "score", "grad"})  # The inputs that are vectors.
 
@@ -81,7 +81,7 @@ class Scope:
             found, outside = captured.read(tensor, value[1], *self.locate(index, tensor))
             self.faults.append((outside, value[0] + 1))
             return found
-        if op in ("floordiv", "mod"):
+        if op in DIVISIONS:
             self.faults.append((args[1] == 0, DIVISION_BY_ZERO))
         if op in ("add", "sub") and kind == "int64":
             self._follow_ramp(index, op, arguments)

@@ -17,7 +17,8 @@ from polyhead.cpu.kernel import Worker
 from polyhead.cpu.operands import Format, Matrix, Source
 from polyhead.cpu.routines import EMPTY, FULL, PARTIAL, WORDS
 from polyhead.cpu.storage import Storage
-from polyhead.cpu.values import BOOL, F32, I8, I16, I32, I64, Pointer, Value
+from polyhead.cpu.values import BOOL, F32, I16, I32, I64, Pointer, Value
+from polyhead.cpu.verdicts import KEPT, Verdicts
 from polyhead.validate import MAX_HEAD_SIZE
 
 
@@ -45,6 +46,7 @@ class Job:
         self._addresses = {name: worker.scratch(I64, BLOCK) for name in ("k", "v")}
         self.zeros = worker.scratch(F32, MAX_HEAD_SIZE)
         self.zeros[0] = self.code.value(0.0, F32, MAX_HEAD_SIZE)
+        self.verdicts = Verdicts(worker, self.tile_rows)
         self.per_head = (worker.queries * worker.group + worker.job_rows - 1) // worker.job_rows
         # Scores are scaled by the score routine if there is one, and otherwise only inside exp2.
         self.unit = self.code.select(worker.score != 0, 1.0, worker.scale)
@@ -56,13 +58,8 @@ class Job:
 
     def start(self, index: Value) -> None:
         worker, code, place = self.worker, self.code, Rows(self, index)
-        self.head, self.turn, self.b, self.kv_head, first = (
-            place.head,
-            place.turn,
-            place.b,
-            place.kv_head,
-            place.first,
-        )
+        self.head, self.turn, self.b, self.kv_head = place.head, place.turn, place.b, place.kv_head
+        self.first = first = place.first
         self.rows = code.min(worker.job_rows, worker.queries * worker.group - first)
         member, query = code.variable(first % worker.group), code.variable(first // worker.group)
         with code.loop(0, self.rows) as row:
@@ -85,19 +82,6 @@ class Job:
     def stats(self, row: Value, v_dim: int) -> Pointer:
         return self.worker.stats.pointer(F32) + self.row_number(row) * stats_width(self.form.itemsize, v_dim)
 
-    def verdict(self, first: Value, key: Value) -> Pointer:
-        """What the first head to visit a tile found it to be, if heads share that. It starts as PARTIAL."""
-        worker = self.worker
-        tile = (self.b * self.per_head + self.turn) * (
-            self.most_rows // self.tile_rows
-        ) + first // self.tile_rows
-        at = (
-            (worker.progress + worker.counters).address
-            + tile * ((worker.keys + BLOCK - 1) // BLOCK)
-            + key // BLOCK
-        )
-        return self.code.select(worker.verdicts != 0, at, self.zeros.address).pointer(I8)
-
     def routine(self, name: str, first: Any, rows: Value, key: Value, count: Value, *arrays: Any) -> Value:
         """Calls one of the graph's routines; see `polyhead.cpu.routines`."""
         worker, pointers = (
@@ -112,8 +96,10 @@ class Job:
         code, key = self.code, self.code.variable(start)
 
         def more() -> Value:
-            with code.when((self.worker.seek != 0) & (key.get() < stop)):
-                key.set(self.routine("seek", 0, self.rows, key.get(), stop - key.get()))
+            with code.when((self.worker.seek != 0) & (key.get() + BLOCK < stop)):
+                known = self.verdicts.read(self.verdicts.tile(self.b, self.first, key.get()))
+                with code.when((known == PARTIAL) | (known == EMPTY)):
+                    key.set(self.routine("seek", 0, self.rows, key.get(), stop - key.get()))
             return (key.get() < stop) & self.worker.going()
 
         with code.repeat(more):
@@ -153,32 +139,37 @@ class Block:
         """The tiles in which some row sees some key."""
         job, code = self.job, self.code
         with code.loop(0, job.rows, job.tile_rows) as first:
-            rows, state = code.min(job.rows - first, job.tile_rows), code.variable(FULL)
-            verdict = job.verdict(first, self.key)
-            with code.when(job.worker.mask != 0):
-                state.set(verdict.acquire().to(I64))
-                with code.when(state.get() == PARTIAL):
-                    state.set(job.routine("mask", first, rows, self.key, self.count, job.bits))
-            with code.when(state.get() != EMPTY):
-                some, every = code.variable(self.valid), code.variable(self.valid)
+            rows = code.min(job.rows - first, job.tile_rows)
+            some, every = self._find_bits(first, rows)
+            with code.when((some != 0).any()):
+                yield Tile(self, first, rows, some, every)
 
-                def fill() -> None:
-                    with code.loop(0, rows) as row:
-                        job.bits[row * WORDS] = self.valid
-
-                def summarise() -> None:
-                    some.set(0)
-                    with code.loop(0, rows) as row:
-                        bits = job.bits.load(row * WORDS, WORDS)
-                        some.set(some.get() | bits)
-                        every.set(every.get() & bits)
-                    with code.when(job.worker.verdicts != 0):
-                        full = code.select((every.get() == self.valid).all(), FULL, PARTIAL)
-                        verdict.release(code.select((some.get() == 0).all(), EMPTY, full).to(I8))
-
-                code.choose(state.get() == FULL, fill, summarise)
-                with code.when((some.get() != 0).any()):
-                    yield Tile(self, first, rows, some.get(), every.get())
+    def _find_bits(self, first: Value, rows: Value) -> tuple[Value, Value]:
+        """Fills in the job's bits for a tile, and gives the keys that some and that all of its rows see."""
+        job, code = self.job, self.code
+        tile = job.verdicts.tile(job.b, job.first + first, self.key)
+        state, fresh = code.variable(FULL), code.variable(False)
+        with code.when(job.worker.mask != 0):
+            state.set(job.verdicts.read(tile).to(I64))
+            with code.when(state.get() == PARTIAL):
+                state.set(job.routine("mask", first, rows, self.key, self.count, job.bits))
+                fresh.set(True)
+        some, every = (
+            code.variable(code.select(state.get() == FULL, self.valid, 0)),
+            code.variable(self.valid),
+        )
+        with code.when(state.get() == FULL), code.loop(0, rows) as row:
+            job.bits[row * WORDS] = self.valid
+        with code.when((state.get() == PARTIAL) | (state.get() == KEPT)):
+            source = code.select(fresh.get(), job.bits.address, job.verdicts.bits(tile).address).pointer(I16)
+            with code.loop(0, rows) as row:
+                job.bits[row * WORDS] = bits = source.load(row * WORDS, WORDS)
+                some.set(some.get() | bits)
+                every.set(every.get() & bits)
+        with code.when(fresh.get()):
+            empty = (some.get() == 0).all()
+            job.verdicts.write(tile, rows, job.bits, empty, ~empty & (every.get() == self.valid).all())
+        return some.get(), every.get()
 
 
 class Tile:
