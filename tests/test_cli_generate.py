@@ -125,6 +125,14 @@ def test_bad_input_gets_one_line(tiny, arguments, stdin, words):
     assert re.match(f"error: .*{words}", result.stderr.splitlines()[-1])
 
 
+def test_missing_weights_are_not_made_up(tmp_path):
+    config = transformers.AutoConfig.from_pretrained(save(tmp_path, "gpt2", "word"))
+    config.n_layer = 2
+    config.save_pretrained(tmp_path)
+    result = run(tmp_path, "word")
+    assert result.exit_code == 1 and "lacks weights such as" in result.stderr
+
+
 def test_folder_without_a_model(tmp_path):
     result = run(tmp_path, "hello")
     assert result.exit_code == 1

@@ -78,7 +78,7 @@ class Generator:
         hf.register()
         kind = _kind_of(name)
         self.tokenizer: Any = load.tokenizer(name)
-        self.model: Any = load.pretrained(kind, name, dtype=dtype)
+        self.model: Any = load.whole(kind, name, dtype=dtype)[0]
         keep_freed_memory()
         self.dtype = str(self.model.dtype).removeprefix("torch.")
         self._cache = cache
@@ -89,11 +89,7 @@ class Generator:
                 )
             self._cache = "dynamic"
         self.stock: str = self.model.config._attn_implementation
-        load.use_attention(self.model, hf.NAME)
-        if self.model.config._attn_implementation != hf.NAME:
-            raise ValueError(
-                f"{type(self.model).__name__} has its own attention, which polyhead cannot replace"
-            )
+        load.use_polyhead(self.model)
 
     def cache_for(self, attention: str) -> str:
         """Stock attention keeps transformers' default cache when polyhead gets its own."""

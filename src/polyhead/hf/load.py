@@ -82,10 +82,14 @@ def for_inspection(name: str) -> Any:
     kind = getattr(transformers, saved, None)
     kind = kind if isinstance(kind, type) and issubclass(kind, PreTrainedModel) else AutoModel
     model, _ = whole(kind, name, dtype=torch.float32)
+    use_polyhead(model)
+    return model
+
+
+def use_polyhead(model: Any) -> None:
     use_attention(model, hf.NAME)
     if model.config._attn_implementation != hf.NAME:
         raise ValueError(f"{type(model).__name__} has its own attention, which polyhead cannot replace")
-    return model
 
 
 def use_attention(model: Any, attention: str) -> None:
