@@ -22,14 +22,15 @@ def attend(q: Tensor, k: Tensor, v: Tensor, program: Program) -> tuple[Tensor, T
     if modes.functionalized():  # It has no rule for a Function.
         return reference.attend(q, k, v, program)
     # torch.func cannot differentiate an operator, only a Function with its tensors as plain arguments.
-    return _Attention.apply(_Settings(program), q, k, v, *program.tensors)[:2]
+    function = _Attention if modes.transformed() else _Untransformed
+    return function.apply(_Settings(program), q, k, v, *program.tensors)[:2]
 
 
 class _Settings:
     """A program without its tensors, as one argument that torch.func does not look into."""
 
     def __init__(self, program: Program, slots: Sequence[int] = ()) -> None:
-        self.program = program._replace(tensors=())
+        self.program = Program(program.text, (), *program[2:])
         self.slots = list(slots)
 
     def given(self, tensors: Sequence[Tensor]) -> Program:
@@ -54,6 +55,18 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: _Gradient, grad_lse: _Gradient, _: None) -> tuple[_Gradient, ...]:
         return None, *_gradients(ctx, grad_out, grad_lse, ctx.needs_input_grad[4:])
+
+
+class _Untransformed(torch.autograd.Function):
+    """The same without `setup_context`, for which PyTorch inspects a signature on every call."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+        output = _Attention.forward(*inputs)
+        _Attention.setup_context(ctx, inputs, output)
+        return output
+
+    backward = staticmethod(_Attention.backward)
 
 
 def _gradients(ctx: Any, grad_out: _Gradient, grad_lse: _Gradient, wanted: Sequence[bool]) -> list[_Gradient]:

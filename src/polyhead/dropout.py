@@ -9,8 +9,13 @@ from polyhead.site import Site
 _ROUNDS = ((16, 0x85EBCA6B - 2**32), (13, 0xC2B2AE35 - 2**32))
 
 
-def keep(site: Site, probability: float) -> Expr:
-    """Whether the weight at `site` stays. The seed is drawn from PyTorch's generator for the device."""
+def draw_seed(device: torch.device) -> torch.Tensor:
+    """From PyTorch's generator for the device."""
+    return torch.randint(-(2**31), 2**31, (3,), dtype=torch.int32, device=device)
+
+
+def keep(site: Site, seed: torch.Tensor, probability: float) -> Expr:
+    """Whether the weight at `site` stays."""
     tape = site.k.tape
     rounds = [
         [tape.const(n, torch.int32) for n in (shift, 2 ** (32 - shift) - 1, factor)]
@@ -26,7 +31,6 @@ def keep(site: Site, probability: float) -> Expr:
             x = word("mul", word("xor", x, word("and", word("shr", x, by), low)), odd)
         return x
 
-    seed = torch.randint(-(2**31), 2**31, (3,), dtype=torch.int32, device=tape.device)
     first, second, column = (tape.load(seed, [tape.const(i, torch.int64)]) for i in range(3))
     for index in (site.b, site.h, site.row):  # Two words a row, so that no two rows share their draws.
         first = mix(word("add", first, word("cast", index)))

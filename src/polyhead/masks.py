@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeAlias
 import torch
 from torch import Tensor
 
-from polyhead import modes
+from polyhead import modes, validate
 from polyhead.recipes import Remade, recipe
 from polyhead.shape import Shape, check_broadcasts
 from polyhead.site import Site
@@ -38,8 +38,8 @@ class Mask(Remade):
     """A rule from a site to a bool, and checks of the call's shape. It is also a FlexAttention `mask_mod`.
 
     A `fixed` rule reads no Python state that can change, so it is traced once. Its tensors are still read
-    afresh by every call. Masks with one `name` are the same rule, and share their trace. `among_keys` names
-    the built-ins in it that look a query up by its position, which must then be that of a key.
+    afresh by every call. `among_keys` names the built-ins in it that look a query up by its position, which
+    must then be that of a key.
     """
 
     def __init__(
@@ -47,41 +47,35 @@ class Mask(Remade):
         at: Callable[[Site], Any],
         checks: Sequence[Callable[[Shape], None]] = (),
         fixed: bool = True,
-        name: str = "",
         among_keys: tuple[str, ...] = (),
     ) -> None:
         self.at = at
         self.checks = tuple(checks)
         self.fixed = fixed
-        self.name = name
         self.among_keys = among_keys
-        self.traced: dict[Any, Any] = {}
+        self.traced: Any = None
 
     def __call__(self, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
         return self.at(Site.plain(b, h, q_idx, kv_idx))
 
-    def _join(self, other: MaskLike, symbol: str, join: Callable[[Any, Any], Any]) -> "Mask":
+    def _join(self, other: MaskLike, join: Callable[[Any, Any], Any]) -> "Mask":
         mask = as_mask(other)
-        name = self.name and mask.name and f"({self.name} {symbol} {mask.name})"
         checks, fixed = self.checks + mask.checks, self.fixed and mask.fixed
-        return Mask(
-            lambda s: join(self.at(s), mask.at(s)), checks, fixed, name, self.among_keys + mask.among_keys
-        )
+        return Mask(lambda s: join(self.at(s), mask.at(s)), checks, fixed, self.among_keys + mask.among_keys)
 
     @recipe
     def __and__(self, other: MaskLike) -> "Mask":
-        return self._join(other, "&", lambda x, y: x & y)
+        return self._join(other, lambda x, y: x & y)
 
     @recipe
     def __or__(self, other: MaskLike) -> "Mask":
-        return self._join(other, "|", lambda x, y: x | y)
+        return self._join(other, lambda x, y: x | y)
 
     __rand__, __ror__ = __and__, __or__
 
     @recipe
     def __invert__(self) -> "Mask":
-        name = self.name and f"~{self.name}"
-        return Mask(lambda s: self.at(s).logical_not(), self.checks, self.fixed, name, self.among_keys)
+        return Mask(lambda s: self.at(s).logical_not(), self.checks, self.fixed, self.among_keys)
 
     def __bool__(self) -> NoReturn:
         raise TypeError(
@@ -93,13 +87,7 @@ def as_mask(mask: MaskLike) -> Mask:
     if isinstance(mask, Mask):
         return mask
     if isinstance(mask, Tensor):
-        if mask.dtype != torch.bool:
-            raise TypeError(
-                f"mask has dtype {mask.dtype}, expected torch.bool (True = may attend); "
-                "pass an additive mask as `bias`"
-            )
-        if mask.layout != torch.strided:
-            raise TypeError("mask is sparse, expected a dense tensor; see masks.blocks")
+        validate.mask(mask)
         return Mask(
             lambda s: s.read(mask), [lambda shape: check_broadcasts("mask", mask, shape)], fixed=False
         )
@@ -159,7 +147,7 @@ def _per_token(name: str, tensor: Tensor, axis: str) -> tuple[Callable[..., Any]
     raise ValueError(f"{name} has shape {tuple(tensor.shape)}, expected (length,) or (batch, length)")
 
 
-_CAUSAL = Mask(lambda s: s.k <= s.position, name="causal")
+_CAUSAL = Mask(lambda s: s.k <= s.position)
 
 
 def causal() -> Mask:
@@ -174,8 +162,7 @@ _CAUSAL.recipe = (causal, (), {})
 def window(n: int) -> Mask:
     """A query sees keys with `|i - j| < n`: `causal() & window(n)` leaves n keys, its own included."""
     n = _count("window's n", n)
-    name = f"window({n})" if not torch.compiler.is_compiling() and type(n) is int else ""  # Not for a symbol.
-    return Mask(lambda s: abs(s.position - s.k).lt(n), name=name)
+    return Mask(lambda s: abs(s.position - s.k).lt(n))
 
 
 @recipe

@@ -143,3 +143,20 @@ class CustomFunctions(TorchFunctionMode):
     @property
     def applied(self) -> bool:
         return torch.autograd._get_sequence_nr() != self._expected
+
+
+class Computing(TorchFunctionMode):
+    """Notices any of PyTorch's functions that gives something other than a `traced` value or metadata."""
+
+    _METADATA = frozenset(
+        ("__get__", "__len__", "dim", "is_floating_point", "numel", "promote_types", "size")
+    )
+
+    def __init__(self, traced: type) -> None:
+        super().__init__()
+        self._traced, self.seen = traced, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.seen |= not isinstance(result, self._traced) and func.__name__ not in self._METADATA
+        return result

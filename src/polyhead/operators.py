@@ -22,8 +22,9 @@ attention_backward = torch.ops.polyhead.attention_backward.default
 
 
 def _new_outputs(q: Tensor, k: Tensor, v: Tensor, *program: Any) -> tuple[Tensor, Tensor, Tensor]:
-    lse = q.new_empty(q.shape[:3], dtype=torch.float32)
-    stats = lse.new_empty((*lse.shape, dispatch.backend(q).stats_width(v)))
+    batch, heads, queries, _ = q.shape
+    lse = q.new_empty((batch, heads, queries), dtype=torch.float32)
+    stats = lse.new_empty((batch, heads, queries, dispatch.backend(q).stats_width(v)))
     return new_output(q, v), lse, stats
 
 

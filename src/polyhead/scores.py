@@ -44,7 +44,7 @@ def as_score(score_mod: ScoreLike) -> Score:
 @recipe
 def chain(*score_mods: ScoreLike) -> Score:
     """Several score functions, built-in or not, applied from first to last."""
-    steps = [as_score(step) for step in score_mods]
+    steps = tuple([as_score(step) for step in score_mods])
 
     def at(score: Any, s: Site) -> Any:
         for step in steps:

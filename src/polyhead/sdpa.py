@@ -23,36 +23,33 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """PyTorch's function, with its signature and meaning: `is_causal` lines up the first query and key,
     tensors have any number of leading dimensions, and grouped heads need `enable_gqa`."""
-    for name, x in (("query", query), ("key", key), ("value", value)):
-        if not isinstance(x, Tensor) or x.dim() < 2:
-            raise TypeError(f"{name} must be a tensor of shape (..., length, dim)")
-    if attn_mask is not None and not isinstance(attn_mask, Tensor):
-        raise TypeError(f"attn_mask is a {type(attn_mask).__name__}, expected a boolean or float tensor")
-    if attn_mask is not None and attn_mask.dtype != torch.bool and not attn_mask.is_floating_point():
-        raise TypeError(f"attn_mask has dtype {attn_mask.dtype}, expected torch.bool or a float")
-
     offset = 0 if is_causal else None
-    if type(attn_mask).__name__ == "CausalBias":  # From torch.nn.attention.bias: a tensor without values.
-        if is_causal:
-            raise ValueError("attn_mask is a CausalBias and is_causal is True, expected only one of them")
-        offset = 0 if attn_mask.variant.name == "UPPER_LEFT" else None  # type: ignore[union-attr]
-        attn_mask, is_causal = None, True
+    if attn_mask is not None:
+        if not isinstance(attn_mask, Tensor):
+            raise TypeError(f"attn_mask is a {type(attn_mask).__name__}, expected a boolean or float tensor")
+        if attn_mask.dtype != torch.bool and not attn_mask.is_floating_point():
+            raise TypeError(f"attn_mask has dtype {attn_mask.dtype}, expected torch.bool or a float")
+        if type(attn_mask).__name__ == "CausalBias":  # From torch.nn.attention.bias: it holds no values.
+            if is_causal:
+                raise ValueError("attn_mask is a CausalBias and is_causal is True, expected only one of them")
+            offset = 0 if attn_mask.variant.name == "UPPER_LEFT" else None  # type: ignore[attr-defined]
+            attn_mask, is_causal = None, True
 
     leading = None
-    if not (
-        query.dim() == key.dim() == value.dim() == 4
-        and query.shape[0] == key.shape[0] == value.shape[0]
-        and key.shape[1] == value.shape[1]
-        and (enable_gqa or query.shape[1] == key.shape[1])
-    ):
+    usual = isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)
+    if usual := usual and query.ndim == key.ndim == value.ndim == 4:
+        (batch, heads, queries, _), (k_batch, kv_heads, keys, _) = query.shape, key.shape
+        v_batch, v_heads, _, _ = value.shape
+        usual = batch == k_batch == v_batch and kv_heads == v_heads and (enable_gqa or heads == kv_heads)
+    if not usual:
         leading, query, key, value, attn_mask = _as_four_dimensions(query, key, value, attn_mask, enable_gqa)
     elif attn_mask is not None:
-        check_broadcasts("attn_mask", attn_mask, (*query.shape[:3], key.shape[2]))
+        check_broadcasts("attn_mask", attn_mask, (batch, heads, queries, keys))
 
-    mask: masks.Mask | None = masks.causal() if is_causal else None
+    mask: masks.MaskLike | None = masks.causal() if is_causal else None
     bias = attn_mask
     if attn_mask is not None and attn_mask.dtype == torch.bool:
-        mask, bias = masks.as_mask(attn_mask) if mask is None else mask & attn_mask, None
+        mask, bias = masks.causal() & attn_mask if is_causal else attn_mask, None
     out = attention(query, key, value, mask=mask, bias=bias, scale=scale, dropout=dropout_p, q_offset=offset)
     return out if leading is None else out.view(*leading, *out.shape[2:])
 
@@ -61,6 +58,9 @@ def _as_four_dimensions(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grouped: bool
 ) -> tuple[torch.Size, Tensor, Tensor, Tensor, Tensor | None]:
     """The output's leading dimensions, and the tensors with all but the last of those folded into one."""
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(x, Tensor) or x.dim() < 2:
+            raise TypeError(f"{name} must be a tensor of shape (..., length, dim)")
     shapes = [x.shape[:-2] for x in (query, key, value)]
     try:
         leading = torch.broadcast_shapes(

@@ -1,38 +1,36 @@
 """Turns a call's mask, score function, bias and dropout into one program."""
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from polyhead import dropout, validate
+from polyhead import dropout, modes, validate
 from polyhead.cache.places import Places, locate
-from polyhead.graph.expr import Tape
+from polyhead.forms import Found, Opaque, form
+from polyhead.graph.expr import Expr, Tape
 from polyhead.graph.indexing import TupleIndexing
 from polyhead.graph.plain import PLAIN
 from polyhead.graph.program import Program
 from polyhead.masks import Mask, MaskLike, as_mask
 from polyhead.scores import Score, ScoreLike, as_score
-from polyhead.shape import Shape
+from polyhead.shape import Shape, check_broadcasts
 from polyhead.site import Site
 from polyhead.strides import unexpanded
 
 _SCALES = (2.0**-100, 2.0**100)  # Kernels fold these into their exponential. Any other needs a score.
+_MOST_KEPT = 1024
 
 
 class _Record(NamedTuple):
     text: str
-    tensors: list[Tensor]  # A cache's table is first. Without dropout, a tensor mask and a bias are last.
+    tensors: list[Any]  # In a kept record, their numbers in the call's form.
     integers: list[Any]  # Those after the two offsets.
     reals: list[float]
     functions: list[Any]
 
 
-@functools.lru_cache(maxsize=256)
-def _shared_traces(name: str) -> dict[Any, _Record]:
-    """Those of the masks with this name or, with none, of calls that have only tensors for mask and bias."""
-    return {}
+_kept: dict[Any, _Record | None] = {}  # None marks a trace that computes with its tensors' values.
 
 
 def trace(
@@ -45,49 +43,57 @@ def trace(
     dropout_p: float,
     q_offset: Any,
 ) -> Program:
-    """Check these arguments and trace them. Functions are traced anew, so nothing they capture goes stale."""
-    scale = max(q.shape[3], 1) ** -0.5 if scale is None else validate.scale(scale)
+    """Check these arguments and trace them. A trace is used again only where it cannot be stale."""
+    scale = (q.shape[3] or 1) ** -0.5 if scale is None else validate.scale(scale)
     probability = 0.0 if dropout_p == 0.0 else validate.dropout(dropout_p)
-    places, table = (q_offset, q_offset.table) if isinstance(q_offset, Places) else (None, None)
-    offset = None if q_offset is None or places is not None else validate.q_offset(q_offset, shape)
-    usual = score_mod is None and not probability and _SCALES[0] < scale < _SCALES[1]
-    if usual and mask is None and bias is None and table is None:
+    positions: Any = None
+    table = offset = by_row = None
+    if isinstance(q_offset, Places):
+        positions, table = q_offset
+    elif q_offset is not None:
+        positions = offset = validate.q_offset(q_offset, shape)
+        by_row, offset = (offset, None) if isinstance(offset, Tensor) else (None, offset)
+    folded = _SCALES[0] < scale < _SCALES[1]
+    only_mask = folded and score_mod is None and bias is None and table is None and not probability
+    if only_mask and mask is None:
         return Program(PLAIN, (), (), (), scale, 1.0)
 
-    rule = None if mask is None else as_mask(mask)
-    score = None if score_mod is None else as_score(score_mod)
-    for check in (() if rule is None else rule.checks) + (() if score is None else score.checks):
-        check(shape)
-    if rule is not None and rule.among_keys:
-        validate.among_keys(rule.among_keys[0], shape, offset if places is None else places.offsets)
+    holder = None
+    if isinstance(mask, Mask):
+        for check in mask.checks:
+            check(shape)
+        if mask.among_keys:
+            validate.among_keys(mask.among_keys[0], shape, positions)
+        holder = mask if only_mask and mask.fixed and by_row is None else None
+    elif isinstance(mask, Tensor):
+        validate.mask(mask)
+        check_broadcasts("mask", mask, shape)
+    if isinstance(score_mod, Score):
+        for check in score_mod.checks:
+            check(shape)
     if bias is not None:
         validate.bias(bias, shape, q.device)
         bias = _narrowed(bias) if bias.dtype == torch.float64 and q.dtype != torch.float64 else bias
 
-    whole = [x for x in (mask, bias) if isinstance(x, Tensor)]
-    if torch.compiler.is_dynamo_compiling():
-        with TupleIndexing():
-            record = _record(q, shape, rule, score, bias, scale, probability, offset, table)
-    elif (
-        usual and not isinstance(offset, Tensor) and (rule is None or rule.fixed or isinstance(mask, Tensor))
-    ):
-        # Nothing here can go stale, so the trace is kept. It has an offset, to serve calls with and without.
-        name = "" if rule is None else rule.name
-        kept = rule.traced if rule is not None and rule.fixed and not name else _shared_traces(name)
-        key = _form(q, shape, whole) if whole else None, table is None
-        first = [] if table is None else [table] * table.shape[1]
-        if key not in kept:
-            record = _record(q, shape, rule, None, bias, scale, 0.0, 0, table)
-            kept[key] = record._replace(tensors=record.tensors[len(first) : len(record.tensors) - len(whole)])
-        record = kept[key]
-        if first or whole:
-            record = record._replace(tensors=[*first, *record.tensors, *whole])
-    else:
-        record = _record(q, shape, rule, score, bias, scale, probability, offset, table)
+    compiling = torch.compiler.is_dynamo_compiling()
+    record: Any = None if compiling or holder is None else holder.traced
+    if record is None:
+        parts = mask, score_mod, bias, dropout.draw_seed(q.device) if probability else None, table, by_row
+        # A fixed mask is traced with an offset, to serve calls with and without.
+        settings = q_offset is not None or holder is not None, folded, probability
+        if compiling:
+            with TupleIndexing():
+                record = _record(q, shape, *parts, *settings)
+        else:
+            record = _recall(q, shape, parts, settings)
+            if holder is not None:
+                holder.traced = record
 
     text, tensors, integers, reals, functions = record
-    offsets = [offset, offset] if isinstance(offset, (int, torch.SymInt)) else [0, shape.keys - shape.queries]
-    tensors = [x if x.device == q.device else x.to(q.device) for x in tensors]
+    offsets = [0, shape.keys - shape.queries] if offset is None else [offset, offset]
+    if tensors:
+        device = q.device
+        tensors = [x if x.device == device else x.to(device) for x in tensors]
     keep_scale = 1 / (1 - probability) if probability < 1 else 0.0
     return Program(text, tensors, offsets + integers, reals, scale, keep_scale, functions)
 
@@ -97,46 +103,77 @@ def _narrowed(bias: Tensor) -> Tensor:
     return (bias if bias.requires_grad else unexpanded(bias)).float()
 
 
-def _form(q: Tensor, shape: Shape, whole: list[Tensor]) -> tuple[Any, ...]:
-    """All that the trace of a tensor mask and a bias depends on."""
-    ones: list[Any] = [bool(size == 1) for size in shape]
-    for x in whole:
-        ones += [x.dtype, *[bool(size == 1) for size in x.shape]]
-    return q.dtype, *ones
+def _recall(q: Tensor, shape: Shape, parts: tuple[Any, ...], settings: tuple[Any, ...]) -> tuple[Any, ...]:
+    """`_record`, from an earlier call of the same form if there was one."""
+    found: Found = {}
+    batch, heads, queries, keys = shape
+    try:
+        if not (type(batch) is type(heads) is type(queries) is type(keys) is int):
+            raise Opaque  # They are symbols, as in an export.
+        forms = [None if x is None else form(x, found) for x in parts]
+    except Opaque:
+        return _record(q, shape, *parts, *settings)
+    key = (
+        *forms,
+        settings,
+        batch == 1,
+        heads,
+        queries == 1,
+        keys == 1,
+        q.dtype,
+        q.device,
+        torch.is_grad_enabled(),
+    )
+    kept = _kept.get(key, False)
+    if isinstance(kept, _Record):
+        tensors = [*found.values()]
+        return kept[0], [tensors[number][1] for number in kept[1]], *kept[2:]
+    if kept is None:
+        return _record(q, shape, *parts, *settings)
+    with modes.Computing(Expr) as computing:
+        record = _record(q, shape, *parts, *settings)
+    if len(_kept) >= _MOST_KEPT:
+        _kept.clear()
+    sound = not (computing.seen or record.functions) and all(id(x) in found for x in record.tensors)
+    _kept[key] = record._replace(tensors=[found[id(x)][0] for x in record.tensors]) if sound else None
+    return record
 
 
 def _record(
     q: Tensor,
     shape: Shape,
-    mask: Mask | None,
-    score_mod: Score | None,
+    mask: "MaskLike | None",
+    score_mod: "ScoreLike | None",
     bias: Tensor | None,
-    scale: float,
-    probability: float,
-    offset: int | Tensor | None,
+    seed: Tensor | None,
     table: Tensor | None,
+    offsets: Tensor | None,
+    moved: bool,
+    folded: bool,
+    probability: float,
 ) -> _Record:
+    """`seed` is dropout's and `table` a cache's. If `moved`, users' functions get rows with an offset."""
     tape = Tape(q.device)
     b, h, row, k = tape.input("b"), tape.input("h"), tape.input("q"), tape.input("k")
     for_users, for_builtins = tape.number(0, torch.int64), tape.number(0, torch.int64)  # Set by each call.
-    held, moved = None, offset is not None or table is not None
+    held = None
     if table is not None:
         for_users, k, held = locate(table, b, row, k)
         for_builtins = for_users
-    if isinstance(offset, Tensor):
-        for_users = for_builtins = tape.lift(offset) if offset.numel() == 1 else tape.load(offset, [b])
+    if offsets is not None:
+        for_users = for_builtins = tape.lift(offsets) if offsets.numel() == 1 else tape.load(offsets, [b])
     site = Site(b, h, row, row + for_users if moved else row, row + for_builtins, k, shape)
 
-    seen = None if mask is None else tape.lift(mask.at(site))
+    seen = None if mask is None else tape.lift(as_mask(mask).at(site))
     if held is not None:
         seen = held if seen is None else seen & held
     score = None
-    if score_mod is not None or bias is not None or not _SCALES[0] < scale < _SCALES[1]:
+    if score_mod is not None or bias is not None or not folded:
         score = tape.input("score", torch.float64 if q.dtype == torch.float64 else torch.float32)
         dtype = score.dtype
         if score_mod is not None:
-            score = tape.lift(score_mod.at(score, site), dtype)
+            score = tape.lift(as_score(score_mod).at(score, site), dtype)
         if bias is not None:
             score = score + site.read(bias)
-    text = tape.text(seen, score, dropout.keep(site, probability) if probability else None)
+    text = tape.text(seen, score, None if seed is None else dropout.keep(site, seed, probability))
     return _Record(text, tape.tensors, tape.integers[2:], tape.reals, tape.functions)

@@ -84,6 +84,16 @@ def floats_on(name: str, tensor: Any, device: torch.device) -> None:
         raise ValueError(f"{name} is on {tensor.device}, expected it on {device} with q")
 
 
+def mask(tensor: Tensor) -> None:
+    if tensor.dtype != torch.bool:
+        raise TypeError(
+            f"mask has dtype {tensor.dtype}, expected torch.bool (True = may attend); "
+            "pass an additive mask as `bias`"
+        )
+    if tensor.layout != torch.strided:
+        raise TypeError("mask is sparse, expected a dense tensor; see masks.blocks")
+
+
 def bias(tensor: Tensor, shape: Shape, device: torch.device) -> None:
     floats_on("bias", tensor, device)
     check_broadcasts("bias", tensor, shape)
