@@ -7,6 +7,7 @@ from typing import Any
 from polyhead.cpu.code import Code
 from polyhead.cpu.values import Value
 
+_PACE = 8
 Dot = Callable[[Value, Value, Value], Value]
 
 
@@ -42,7 +43,7 @@ def gemm(
     A column is one register wide. `left` gives a scalar and `right(t, c, n)` the n columns from c on.
     Each sum runs in the order of t whatever the blocking, so the blocking never changes a bit of it.
     `row_steps` are the heights of blocks, for few rows. Without them there is an even number of rows.
-    `each_step(products)` adds code to each step of a block's sum.
+    `each_step(products)` adds code before every few steps of a block's sum.
     `tile` is the size of a block, if not that of the instruction set.
     With `part`, so many steps at a time are summed by themselves, which rounds less.
     """
@@ -57,8 +58,6 @@ def gemm(
         sums = [[code.variable(code.floats(0.0)) for _ in range(wide)] for _ in range(tall)]
 
         def steps(first: Any, count: int) -> None:
-            if each_step is not None:
-                each_step(count * tall * wide)
             for t in (code.value(first) + at for at in range(count)):
                 vectors = right(t, column, wide)
                 for r, line in enumerate(sums):
@@ -67,7 +66,13 @@ def gemm(
                         total.set(dot(x, scalar, total.get()))
 
         unroll = code.isa.unroll if many and tall >= height and (known or wide == width) else 1
-        code.in_steps(*span, sorted({unroll, 1}, reverse=True), steps)
+        counts = sorted({unroll, 1}, reverse=True)
+        if each_step is None:
+            code.in_steps(*span, counts, steps)
+        else:  # A branch in the innermost loop would cost it its registers.
+            with code.loop(*span, _PACE) as first:
+                each_step(_PACE * tall * wide)
+                code.in_steps(first, code.min(first + _PACE, span[1]), counts, steps)
         return [total.get() for line in sums for total in line]
 
     def block(row: Any, tall: int, column: Any, wide: int) -> None:
@@ -77,7 +82,7 @@ def gemm(
 
     def panel(column: Any, wide: int) -> None:
         # A narrow panel takes more rows, for the same reason.
-        tallest = min(height * width // wide, 2 * height) if many and known else height
+        tallest = min(height * width // wide, 2 * height) if many else height
         heights = row_steps or (tallest, 4, 2)
         code.in_steps(*rows, heights, lambda row, tall: block(row, tall, column, wide))
 
