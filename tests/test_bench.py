@@ -81,7 +81,7 @@ def test_a_sweep_follows_its_seed_and_spans_every_kind():
     assert cases[:50] == sweep.draw(50, "0") != sweep.draw(50, "1")
     assert all(parse(case.spec, case.name) == case for case in cases)
     assert {case.variant for case in cases} == {None, *VARIANTS}
-    assert {case.through for case in cases} == {None, "built-in", "drop-in"}
+    assert {case.through for case in cases} == {None, "built-in", "drop-in", "additive"}
     assert {16, 40, 72, 80, 96, 256} < {case.dim for case in cases}
     assert {1, 32768} < {case.keys for case in cases} and {1, 256} < {case.batch for case in cases}
 

@@ -8,6 +8,14 @@ import polyhead as ph
 from polyhead import dispatch
 
 
+def test_a_float_mask_skips_the_tiles_that_a_boolean_one_does():
+    q, added = torch.randn(1, 2, 600, 16), torch.nn.Transformer.generate_square_subsequent_mask(600)
+    assert ph.explain(q, q, q, bias=added).skipped == ph.explain(q, q, q, mask=added == 0).skipped > 0.3
+    assert torch.equal(
+        ph.attention(q, q, q, bias=added, scale=1.0), ph.attention(q, q, q, mask=added == 0, scale=1.0)
+    )
+
+
 def test_it_counts_tiles_as_their_elements_say():
     q, k, v = inputs(queries=701, keys=1031)
     b, _, i, j = indices(q, k)

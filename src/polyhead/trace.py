@@ -1,5 +1,6 @@
 """Turns a call's mask, score function, bias and dropout into one program."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from polyhead.graph.expr import Expr, Tape
 from polyhead.graph.indexing import TupleIndexing
 from polyhead.graph.plain import PLAIN
 from polyhead.graph.program import Program
-from polyhead.masks import Mask, MaskLike, as_mask
+from polyhead.masks import Mask, MaskLike, as_mask, both
 from polyhead.scores import Score, ScoreLike, as_score
 from polyhead.shape import Shape, check_broadcasts
 from polyhead.site import Site
@@ -103,6 +104,12 @@ def _narrowed(bias: Tensor) -> Tensor:
     return (bias if bias.requires_grad else unexpanded(bias)).float()
 
 
+def _is_a_mask(bias: Tensor, shape: Shape) -> bool:
+    """Whether to look for tiles of -inf. On the CPU the heads share that work, and what it finds."""
+    shared = bias.dim() < 3 or bias.shape[-3] == 1
+    return bias.is_cpu and shared and shape.heads != 1 and not bias.requires_grad
+
+
 def _recall(q: Tensor, shape: Shape, parts: tuple[Any, ...], settings: tuple[Any, ...]) -> tuple[Any, ...]:
     """`_record`, from an earlier call of the same form if there was one."""
     found: Found = {}
@@ -165,8 +172,9 @@ def _record(
     site = Site(b, h, row, row + for_users if moved else row, row + for_builtins, k, shape)
 
     seen = None if mask is None else tape.lift(as_mask(mask).at(site))
-    if held is not None:
-        seen = held if seen is None else seen & held
+    seen = both(seen, held)
+    if bias is not None and _is_a_mask(bias, shape):
+        seen = both(seen, site.read(bias).ne(-math.inf))
     score = None
     if score_mod is not None or bias is not None or not folded:
         score = tape.input("score", torch.float64 if q.dtype == torch.float64 else torch.float32)

@@ -16,7 +16,7 @@ VARIANTS = (
     "neighborhood",
     "scattered",
 )
-_INTERFACES = ("built-in", "drop-in")
+_INTERFACES = ("built-in", "drop-in", "additive")  # The last is the drop-in with a float mask.
 _WORDS = ("causal", "cold", "strided", "train", "dropout", "bias", *VARIANTS[1:], *_INTERFACES)
 _SYNTAX = "BATCH,HEADS[/KV_HEADS],QUERIES[xKEYS],DIM[,WORD...]"
 
@@ -108,7 +108,7 @@ def parse(spec: str, name: str = "custom") -> Case:
         variants,
         interfaces,
         [word for word in ("causal", *variants) if word in words and word not in _CAUSAL_VARIANTS],
-        *([word for word in ("drop-in", other) if word in words] for other in ("softcap", "bias")),
+        *([word for word in (*_INTERFACES[1:], other) if word in words] for other in ("softcap", "bias")),
     )
     for found in exclusive:
         if len(found) > 1:

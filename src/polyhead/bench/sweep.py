@@ -43,9 +43,11 @@ def _lengths(rng: random.Random, kind: str) -> tuple[int, int]:
 def _words(rng: random.Random, kind: str) -> list[str]:
     """A quarter have no mask, a quarter a causal one, and half some other variant."""
     mask = rng.choice(("", "causal", rng.choice(VARIANTS), rng.choice(VARIANTS)))
-    words = [mask, rng.choice(("", "built-in", "drop-in" * (mask != "softcap"))), rng.choice(("", "strided"))]
+    drop_in = "" if mask == "softcap" else rng.choice(("drop-in", "additive"))
+    through = rng.choice(("", "built-in", drop_in))
+    words = [mask, through, rng.choice(("", "strided"))]
     if kind == "training":
-        words += ["train", rng.choice(("", "", "", "dropout", "bias" * ("drop-in" not in words)))]
+        words += ["train", rng.choice(("", "", "", "dropout", "bias" if through in ("", "built-in") else ""))]
     return [word for word in words if word]
 
 

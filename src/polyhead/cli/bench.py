@@ -26,8 +26,8 @@ _SHAPE_HELP = (
     "length or queries x keys, head size, and then any of these words: causal; cold (K and V are kept out "
     "of the CPU's cache); strided (tokens before heads in memory); train, dropout (0.1), bias (learned), "
     "which all add the backward pass; one of window=N, documents, alibi, softcap, which are all causal, or "
-    "of padding, prefix, dilated, global, blocks, neighborhood, scattered; built-in or drop-in, in place of "
-    "plain functions. May be repeated."
+    "of padding, prefix, dilated, global, blocks, neighborhood, scattered; in place of plain functions, "
+    "built-in, drop-in (SDPA's signature) or additive (that with a float mask). May be repeated."
 )
 _DTYPE_HELP = "float32 (f32), bfloat16 (bf16), float16 (f16) or all. Repeat it, or use commas."
 _PEER_HELP = ", ".join(f"{name} ({source.title})" for name, source in peers.SOURCES.items())

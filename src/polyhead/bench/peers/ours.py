@@ -12,7 +12,7 @@ from polyhead.sdpa import scaled_dot_product_attention
 
 def ways(problem: Problem) -> dict[str, Way]:
     """By default a variant is given as plain functions, the very ones that FlexAttention gets."""
-    if problem.case.through == "drop-in":
+    if problem.case.through in ("drop-in", "additive"):
         return {"the SDPA drop-in": lambda: _drop_in_runs(problem)}
     if problem.case.variant is None or problem.case.through == "built-in":
         return built_in_ways(problem)
@@ -30,7 +30,7 @@ def _runs(problem: Problem, rules: variants.Rules) -> list[Run]:
 
 def _drop_in_runs(problem: Problem) -> list[Run]:
     case, mask = problem.case, problem.dense_mask
-    if mask is not None and problem.rules.score_mod is None:
+    if mask is not None and problem.rules.score_mod is None and case.through == "drop-in":
         mask = mask == 0
     attend = functools.partial(scaled_dot_product_attention, enable_gqa=case.group > 1)
     options = mask, case.dropout, case.plainly_causal
