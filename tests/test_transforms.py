@@ -139,6 +139,23 @@ def test_forward_mode(monkeypatch, chunk):
     check_transform(tangents, *tensors(), torch.randn(6), *tensors(), torch.randn(6))
 
 
+def test_gradients_of_a_tangent_computed_in_chunks(monkeypatch):
+    monkeypatch.setattr(reference, "_CHUNK_SCORES", 500)
+
+    def by_hand(q, k, v):  # PyTorch cannot differentiate the tangent of its logsumexp.
+        weights = (q @ k.mT / q.shape[3] ** 0.5).exp()
+        return weights @ v / weights.sum(dim=3, keepdim=True)
+
+    def tangent(function):
+        def run(q, k, v, direction):
+            with forward_ad.dual_level():
+                return forward_ad.unpack_dual(function(forward_ad.make_dual(q, direction), k, v)).tangent
+
+        return run
+
+    compare(tangent(ph.attention), tangent(by_hand), *torch.randn(4, 1, 2, 37, 8), gradients=True)
+
+
 def test_gradcheck_in_float64():
     q, k, v = inputs(dtype=torch.float64, batch=1, heads=2, kv_heads=1, queries=3, keys=5, dim=2)
     leaves = [x.requires_grad_() for x in (q, k, v, randn(2, like=q), randn(2, like=q))]

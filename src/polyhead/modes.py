@@ -19,8 +19,24 @@ batched_gradient = torch._C._functorch.is_legacy_batchedtensor  # As `jacobian(v
 any_autocast = torch._C._is_any_autocast_enabled
 
 
+def constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_when_compiled  # In torch 2.11 the compiler takes the question for true whenever it traces.
+def exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+@constant_when_compiled  # In torch 2.11 the compiler cannot trace it.
+def _has_autocast(device: str) -> bool:
+    return torch.amp.is_autocast_available(device)
+
+
 def autocasting(device: str) -> bool:
-    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return _has_autocast(device) and torch.is_autocast_enabled(device)
 
 
 def without_autocast(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
@@ -54,6 +70,11 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
 
 def forward_mode() -> bool:
     return forward_ad._current_level >= 0
+
+
+def can_checkpoint() -> bool:
+    """Whether a backward pass may follow, and could compute a part again. It would have no tangents."""
+    return torch.is_grad_enabled() and not (transformed() or forward_mode())
 
 
 def functionalized() -> bool:
@@ -118,12 +139,6 @@ def uncompiled(function: _Function) -> _Function:
         return (torch.compiler.disable(run) if torch.compiler.is_dynamo_compiling() else run)(*args, **kwargs)
 
     return call  # type: ignore[return-value]
-
-
-def constant_when_compiled(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 class CustomFunctions(TorchFunctionMode):

@@ -44,7 +44,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, program: Program) -> tuple[Tensor, T
     def with_tensors(rows: slice, q: Tensor, k: Tensor, v: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         return attend_rows(q, k, v, program._replace(tensors=tensors), rows)
 
-    if len(parts) > 1 and torch.is_grad_enabled() and not modes.transformed():
+    if len(parts) > 1 and modes.can_checkpoint():
         # As arguments, the program's tensors are checked for changes before they are used again.
         tensors = (q, k, v, *program.tensors)
         results = [checkpoint(with_tensors, rows, *tensors, use_reentrant=False) for rows in parts]

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, prepare_padding_mask
 from transformers.utils.import_utils import is_tracing
 
-from polyhead import masks
+from polyhead import masks, modes
 from polyhead.hf.lazy_mask import Structure, lazy_mask
 
 
@@ -53,7 +53,7 @@ def build_mask(
     }
     structure = Structure(rule, first_query, arguments)
     # An export runs on fake tensors, which cannot be given another class.
-    return structure.dense() if torch.compiler.is_exporting() else lazy_mask(structure)
+    return structure.dense() if modes.exporting() else lazy_mask(structure)
 
 
 def _pattern(

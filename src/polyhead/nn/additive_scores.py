@@ -70,7 +70,7 @@ def _in_chunks(q: Tensor, k: Tensor, vector: Tensor) -> Tensor:
     """A few queries at a time, which the backward pass computes again. A compiler fuses them all instead."""
     step = max(_CHUNK_FEATURES // max(k.numel(), 1), 1)
     parts = [q] if torch.compiler.is_compiling() else q.split(step, dim=1)
-    if not torch.is_grad_enabled() or modes.transformed() or modes.forward_mode():
+    if not modes.can_checkpoint():
         return torch.cat([_formula(part, k, vector) for part in parts], dim=1)
     return torch.cat([checkpoint(_formula, part, k, vector, use_reentrant=False) for part in parts], dim=1)
 
