@@ -69,6 +69,7 @@ if triton.__version__.startswith("3.6."):
         "sm_90-backward-128-alibi-bfloat16": 16,
         "sm_90-backward-128-softcap-bfloat16": 24,
         "sm_90-decode_many-128-documents-bfloat16": 16,
+        "sm_90-decode_many-128-pages-bfloat16": 16,
     }
 
 

@@ -1,9 +1,12 @@
 """One small model for each way in which transformers' models use attention and its mask."""
 
+import inspect
+
 import pytest
 import torch
 import transformers
 from hf_checks import GROUPED, MIXED, padded_batch, real_logits, small
+from transformers.masking_utils import create_chunked_causal_mask
 
 from polyhead.hf.lazy_mask import Structure
 
@@ -20,6 +23,18 @@ STRUCTURED = {
 caches = pytest.mark.parametrize("cache", ["dynamic", "static"])
 
 
+def generation_cases():
+    broken = pytest.mark.skipif(
+        "block_sequence_ids" not in inspect.signature(create_chunked_causal_mask).parameters,
+        reason="with a static cache, this release of transformers passes its chunked mask a wrong argument",
+    )
+    return [
+        pytest.param(name, cache, marks=[broken] if (name, cache) == ("llama4_text", "static") else [])
+        for name in STRUCTURED
+        for cache in ("dynamic", "static")
+    ]
+
+
 @pytest.fixture
 def no_dense_mask(monkeypatch):
     monkeypatch.setattr(Structure, "dense", lambda self: pytest.fail("a dense mask was built"))
@@ -27,8 +42,7 @@ def no_dense_mask(monkeypatch):
 
 @pytest.mark.usefixtures("backend", "no_dense_mask")
 class TestStructured:
-    @pytest.mark.parametrize("model_type", STRUCTURED)
-    @caches
+    @pytest.mark.parametrize(("model_type", "cache"), generation_cases())
     def test_generation(self, model_type, cache):
         trio = small(model_type, **STRUCTURED[model_type])
         trio.check_generation(padded_batch(), cache_implementation=cache)
