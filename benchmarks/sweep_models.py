@@ -20,6 +20,7 @@ import polyhead as ph
 from polyhead.bench import distribution, report, sweep
 from polyhead.bench.case import Case
 from polyhead.bench.results import OURS, Outcome, Result, Section
+from polyhead.hf.load import cache_argument
 
 Calls = dict[str, Callable[[], Tensor]]
 _WIDEST, _MOST_FLOPS, _STEPS = 1024, 2e10, 8
@@ -94,20 +95,25 @@ def forward(case: Case, x: Tensor) -> Calls:
 
 
 def decoding(case: Case, x: Tensor) -> Calls:
-    """A few steps after a prompt, each side with its own cache."""
+    """A few steps after a prompt, on polyhead's cache and on both of transformers'."""
     both = models(dataclasses.replace(case, causal=True, window=None), x)
     k, v = torch.randn(2, case.batch, case.kv_heads, case.keys, case.dim, dtype=x.dtype)
 
     def steps(model: Any, cache: Any) -> Tensor:
         for _ in range(_STEPS):
-            out = model(inputs_embeds=x, past_key_values=cache).last_hidden_state
-        cache.crop(-_STEPS * case.queries)
+            out = model(inputs_embeds=x, **{cache_argument(model): cache}).last_hidden_state
+        if isinstance(cache, transformers.StaticCache):
+            cache.layers[0].cumulative_length -= added
+        else:
+            cache.crop(-added)
         return out
 
-    caches = {OURS: ph.hf.Cache(), "sdpa": transformers.DynamicCache()}
+    added = _STEPS * case.queries
+    static = transformers.StaticCache(both["sdpa"].config, max_cache_len=case.keys + added)
+    caches = {OURS: ph.hf.Cache(), "sdpa": transformers.DynamicCache(), "static": static}
     for cache in caches.values():
         cache.update(k, v, 0)
-    return {name: functools.partial(steps, both[name], caches[name]) for name in both}
+    return {name: functools.partial(steps, both.get(name, both["sdpa"]), x) for name, x in caches.items()}
 
 
 def fits(case: Case, interface: Callable[..., Calls]) -> bool:
@@ -126,9 +132,10 @@ def measure(case: Case, dtype: torch.dtype, interface: Callable[..., Calls], sec
     x = torch.randn(case.batch, case.queries, case.heads * case.dim, dtype=dtype, requires_grad=case.train)
     with torch.set_grad_enabled(case.train):
         calls = interface(case, x)
-        ours, theirs = (calls[name]().detach().float() for name in (OURS, "sdpa"))
-        if not (ours - theirs).norm() <= max(4 * torch.finfo(dtype).eps, 1e-4) * theirs.norm():
-            raise SystemExit(f"{interface.__name__} differs from PyTorch on {case.spec}")
+        truth = calls["sdpa"]().detach().float()
+        for name, call in calls.items():
+            if not (call().detach() - truth).norm() <= max(4 * torch.finfo(dtype).eps, 1e-4) * truth.norm():
+                raise SystemExit(f"{interface.__name__}: {name} differs from SDPA on {case.spec}")
         if case.train:
             calls = {name: lambda call=call: call().backward(x.detach()) for name, call in calls.items()}
         times = medians(calls, seconds)

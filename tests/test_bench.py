@@ -157,7 +157,7 @@ def test_polyhead_and_sdpa_are_right(spec):
     result = measure(spec, peers.load(["sdpa", "rows"]).peers)
     case, expected = result.case, {OURS: "ok", "sdpa": "unsupported" if "softcap" in spec else "ok"}
     expected |= {BUILT_IN: "ok"} if case.variant else {}
-    expected |= {"rows": "ok"} if case.decoding else {}
+    expected |= {"rows": "ok"} if case.group > 1 and not (case.train or case.plainly_causal) else {}
     assert {peer: outcome.status for peer, outcome in result.outcomes.items()} == expected, result.outcomes
     assert len(result.outcomes[OURS].rounds) == 3
 

@@ -10,6 +10,7 @@ from polyhead.bench import machine
 from polyhead.bench.peers.way import Run, Unsupported, Way
 from polyhead.bench.problem import Inputs, Problem
 
+_FEW_QUERIES = 256
 # How query heads meet their KV head: the peer groups them, or gets a copy of K and V for each, or gets a
 # group's heads as further query rows.
 Layout: TypeAlias = Literal["native", "repeated", "rows"]
@@ -23,10 +24,16 @@ class Arranged(NamedTuple):
     is_causal: bool  # With as many queries as keys, and in place of a mask.
 
 
+def suits_rows(problem: Problem) -> bool:
+    """Whether a group's heads can be query rows with no mask, or with a small one."""
+    case = problem.case
+    small = case.queries <= _FEW_QUERIES and not case.plainly_causal
+    return case.group > 1 and not case.train and (small or not (case.causal or case.variant))
+
+
 def ungrouped(problem: Problem) -> Layout:
     """The best layout with as many KV heads as query heads."""
-    case = problem.case
-    return "native" if case.group == 1 else "rows" if case.decoding else "repeated"
+    return "native" if problem.case.group == 1 else "rows" if suits_rows(problem) else "repeated"
 
 
 def ways(

@@ -15,10 +15,8 @@ def ways(problem: Problem) -> dict[str, Way]:
 
 
 def rows_ways(problem: Problem) -> dict[str, Way]:
-    """Decoding with a group's heads as query rows, which reads K and V once: stock PyTorch's best."""
-    case = problem.case
-    applies = case.decoding and case.group > 1 and not case.train
-    return layouts.ways(problem, ["rows"], _runs, "SDPA") if applies else {}
+    """A group's heads as query rows, which reads K and V once: stock PyTorch's best."""
+    return layouts.ways(problem, ["rows"], _runs, "SDPA") if layouts.suits_rows(problem) else {}
 
 
 def _runs(problem: Problem, arranged: layouts.Arranged) -> list[Run]:
