@@ -163,3 +163,37 @@ def test_a_kept_trace_holds_no_tensor():
     del ids
     gc.collect()
     assert alive() is None
+
+
+def test_a_rebinding_during_the_trace_spoils_no_later_call(monkeypatch):
+    (q, k, v), width, record = inputs("cpu"), 5, trace._record
+
+    def mask(b, h, i, j):
+        return j < width
+
+    def as_another_thread_might(*args):
+        nonlocal width
+        width = 20
+        return record(*args)
+
+    with monkeypatch.context() as patch, torch.no_grad():
+        patch.setattr(trace, "_record", as_another_thread_might)
+        ph.attention(q, k, v, mask=mask)
+    width = 5
+    with torch.no_grad():
+        assert torch.equal(ph.attention(q, k, v, mask=mask), ph.attention(q, k, v, mask=torch.arange(37) < 5))
+
+
+def test_a_rule_of_ones_own_may_read_the_shape():
+    half = ph.masks.Mask(lambda s: s[5] < s.shape[3] // 2, fixed=False)
+    for keys in (37, 20):
+        check(*inputs("cpu", keys=keys), mask=half, seen=torch.arange(keys) < keys // 2, gradients=False)
+
+
+def test_a_value_that_is_read_unobserved_is_not_kept():
+    (q, k, v), width = inputs("cpu"), torch.tensor(5)
+    for _ in range(2):
+        width.add_(7)
+        with torch._C.DisableTorchFunction():
+            out = ph.attention(q, k, v, mask=lambda b, h, i, j: j < int(width))
+        assert torch.equal(out, ph.attention(q, k, v, mask=torch.arange(37) < width))

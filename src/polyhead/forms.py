@@ -74,7 +74,7 @@ def form(x: Any, tensors: Found, sizes: bool = False, depth: int = 0) -> Any:
     if kind is Tensor or kind is torch.nn.Parameter:
         shape = (x.shape, x.device) if sizes else tuple(map(_IS_ONE, x.shape))
         return tensors.setdefault(id(x), (len(tensors), x))[0], x.dtype, x.layout, x.requires_grad, shape
-    if kind is masks.Mask or kind is scores.Score:
+    if (kind is masks.Mask or kind is scores.Score) and id(getattr(x.at, "__globals__", None)) in _OURS:
         return kind, form(x.at, tensors, sizes, depth)
     if kind is float:
         return x.hex()  # It tells the two zeros apart.
@@ -83,6 +83,14 @@ def form(x: Any, tensors: Found, sizes: bool = False, depth: int = 0) -> Any:
     if id(x) in _HARMLESS:
         return x
     raise Opaque
+
+
+def forms(parts: tuple[Any, ...], tensors: Found) -> tuple[Any, ...] | None:
+    """Those of a call's parts, if all have one."""
+    try:
+        return tuple([None if x is None else form(x, tensors) for x in parts])
+    except Opaque:
+        return None
 
 
 def _function_form(function: FunctionType, tensors: Found, sizes: bool, depth: int) -> tuple[Any, ...]:

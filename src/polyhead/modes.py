@@ -169,7 +169,7 @@ class Computing(TorchFunctionMode):
 
     def __init__(self, traced: type) -> None:
         super().__init__()
-        self._traced, self.seen = traced, False
+        self._traced, self.seen = traced, torch._C._is_torch_function_all_disabled()  # Then it is blind.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from polyhead import dropout, modes, validate
 from polyhead.cache.places import Places, locate
-from polyhead.forms import Found, Opaque, form
+from polyhead.forms import Found, forms
 from polyhead.graph.expr import Expr, Tape
 from polyhead.graph.indexing import TupleIndexing
 from polyhead.graph.plain import PLAIN
@@ -114,14 +114,12 @@ def _recall(q: Tensor, shape: Shape, parts: tuple[Any, ...], settings: tuple[Any
     """`_record`, from an earlier call of the same form if there was one."""
     found: Found = {}
     batch, heads, queries, keys = shape
-    try:
-        if not (type(batch) is type(heads) is type(queries) is type(keys) is int):
-            raise Opaque  # They are symbols, as in an export.
-        forms = [None if x is None else form(x, found) for x in parts]
-    except Opaque:
+    known = type(batch) is type(heads) is type(queries) is type(keys) is int  # An export has symbols.
+    form = forms(parts, found) if known else None
+    if form is None:
         return _record(q, shape, *parts, *settings)
     key = (
-        *forms,
+        form,
         settings,
         batch == 1,
         heads,
@@ -139,6 +137,8 @@ def _recall(q: Tensor, shape: Shape, parts: tuple[Any, ...], settings: tuple[Any
         return _record(q, shape, *parts, *settings)
     with modes.Computing(Expr) as computing:
         record = _record(q, shape, *parts, *settings)
+    if forms(parts, {}) != form:  # Another thread rebound something meanwhile.
+        return record
     if len(_kept) >= _MOST_KEPT:
         _kept.clear()
     sound = not (computing.seen or record.functions) and all(id(x) in found for x in record.tensors)
