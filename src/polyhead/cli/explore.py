@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from polyhead.cli.terminal import new_console, plain, reporting
+from polyhead.cli.terminal import keep_bars_out_of_logs, new_console, plain, reporting
 
 _OUTPUT = Path("attention.html")
 
@@ -59,14 +59,11 @@ def explore(
             with contextlib.suppress(io.UnsupportedOperation):
                 sources.append(file.fileno())
         check_destination(path, sources)
+        keep_bars_out_of_logs(console)
         if console.is_terminal:
             console.print(
                 "Running the model and finding its heads' roles" if roles and not image else "Running"
             )
-        else:
-            import transformers
-
-            transformers.logging.disable_progress_bar()
         explorer.explore(
             model,
             text if file is None else file.read(),

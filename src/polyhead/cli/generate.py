@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
-from polyhead.cli.terminal import new_console, plain, reporting
+from polyhead.cli.terminal import keep_bars_out_of_logs, new_console, plain, reporting
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -63,6 +63,7 @@ def generate(
         from polyhead import hf
         from polyhead.cli.generator import Generator
 
+        keep_bars_out_of_logs(console)
         generator = Generator(model, dtype.value, cache.value)
         ids = generator.encode(text, chat, max_new_tokens)
         timing = _stream(console, generator, hf.NAME, ids, max_new_tokens)

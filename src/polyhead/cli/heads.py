@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
-from polyhead.cli.terminal import new_console, plain, reporting
+from polyhead.cli.terminal import keep_bars_out_of_logs, new_console, plain, reporting
 
 if TYPE_CHECKING:
     from polyhead.inspect import HeadScore, Roles
@@ -51,15 +51,12 @@ def _show(table: Table, built_in: bool) -> None:
 
 
 def _find(console: Console, name: str, conllu: Path | None) -> "Roles":
-    import transformers
-
     from polyhead.hf import load
     from polyhead.inspect import head_roles, tokens
 
     if conllu is not None:
         conllu.stat()  # Before a download that may be long.
-    if not console.is_terminal:
-        transformers.logging.disable_progress_bar()
+    keep_bars_out_of_logs(console)
     model = load.for_inspection(name)
     tokens.check_reads_text(model)
     tokenizer = load.tokenizer(name)

@@ -17,6 +17,14 @@ def new_console(stderr: bool = True) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+def keep_bars_out_of_logs(console: Console) -> None:
+    """transformers draws its progress bars whether or not there is a terminal."""
+    import transformers
+
+    if not console.is_terminal:
+        transformers.logging.disable_progress_bar()
+
+
 def plain(text: str) -> str:
     """`text` with its control characters spelled out."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
