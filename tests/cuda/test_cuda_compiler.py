@@ -71,6 +71,8 @@ if triton.__version__.startswith("3.6."):
         "sm_90-decode_many-128-documents-bfloat16": 16,
         "sm_90-decode_many-128-pages-bfloat16": 16,
     }
+if triton.__version__.startswith("3.8."):
+    SPILLS |= {f"sm_{sm}-prefill-128-int8-bfloat16": 8 for sm in (80, 90)}
 
 
 def compile_all(cases, cache):

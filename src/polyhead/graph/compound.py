@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from polyhead.graph.expr import FUNCTIONS, Expr, float_dtype
-from polyhead.graph.functions import clamp, maximum, unified, where
+from polyhead.graph.functions import maximum, unified, where
 
 
 def _sigmoid(input: Expr) -> Expr:
@@ -15,7 +15,7 @@ def _sigmoid(input: Expr) -> Expr:
 
 def _softplus(input: Expr, beta: float = 1.0, threshold: float = 20.0) -> Expr:
     x = input * beta
-    return where(x.gt(threshold), input, clamp(x, max=threshold).exp().log1p() / beta)
+    return where(x.gt(threshold), input, where(x.gt(threshold), threshold, x).exp().log1p() / beta)
 
 
 def _gelu(input: Expr, approximate: str = "none") -> Expr:
@@ -27,7 +27,7 @@ def _gelu(input: Expr, approximate: str = "none") -> Expr:
 
 
 def _elu(input: Expr, alpha: float = 1.0, inplace: bool = False) -> Expr:
-    return where(input > 0, input, alpha * clamp(input, max=0).expm1())
+    return where(input > 0, input, alpha * where(input > 0, 0, input).expm1())
 
 
 def _logaddexp(input: Any, other: Any) -> Expr:

@@ -20,6 +20,9 @@ from polyhead.graph.expr import (
 )
 from polyhead.graph.nodes import FLOAT_FUNCTIONS
 
+# At a bound, PyTorch's clamp passes the whole gradient on. From 2.14 a tensor takes half, a number all.
+_BOUNDS_TAKE_GRADIENT = torch.__version__ >= "2.14"
+
 
 def where(condition: Any, input: Any, other: Any) -> Expr:
     tape, dtype = tape_of([condition, input, other]), common_dtype([input, other])
@@ -129,12 +132,18 @@ def _pow(input: Any, exponent: Any) -> Expr:
 
 
 def clamp(input: Any, min: Any = None, max: Any = None) -> Expr:
-    # At a bound PyTorch's clamp passes the whole gradient on, where its maximum would pass half.
     x = tape_of([input, min, max]).lift(input, common_dtype([y for y in (input, min, max) if y is not None]))
-    if min is not None:
-        x = where(_or_nan(x.lt(min), min), min, x) if x.dtype.is_floating_point else maximum(x, min)
-    if max is not None:
-        x = where(_or_nan(x.gt(max), max), max, x) if x.dtype.is_floating_point else minimum(x, max)
+    for bound, pick, passed, reached in ((min, maximum, "lt", "le"), (max, minimum, "gt", "ge")):
+        if bound is None:
+            continue
+        if not x.dtype.is_floating_point or (
+            _BOUNDS_TAKE_GRADIENT and isinstance(bound, (Expr, torch.Tensor))
+        ):
+            x = pick(x, bound)
+        else:
+            x = where(
+                _or_nan(getattr(x, reached if _BOUNDS_TAKE_GRADIENT else passed)(bound), bound), bound, x
+            )
     return x
 
 

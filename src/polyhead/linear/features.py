@@ -11,7 +11,7 @@ from polyhead.reference import widened
 
 def elu_plus_one(x: Tensor) -> Tensor:
     """`elu(x) + 1` (Katharopoulos et al., 2020), without rounding small features to zero."""
-    return x.relu() + x.clamp(max=0).exp()
+    return x.relu() + x.masked_fill(x > 0, 0).exp()  # A clamp's gradient at 0 depends on PyTorch's release.
 
 
 def dpfp(x: Tensor, nu: int = 1) -> Tensor:
