@@ -1,6 +1,7 @@
 """The benchmark measures the right thing, and says so when it cannot. No test here depends on speed."""
 
 import importlib.util
+import itertools
 import json
 import math
 import multiprocessing
@@ -262,7 +263,7 @@ def test_tables_lose_nothing_at_80_columns(extra):
 
 @pytest.mark.parametrize("wait", [0, 1e6])
 def test_a_busy_machine_is_reported(monkeypatch, wait):
-    monkeypatch.setattr(machine, "seconds_kept_waiting", iter([0, wait]).__next__)
+    monkeypatch.setattr(machine, "seconds_kept_waiting", itertools.count(0, wait).__next__)
     text = text_of(Section("t", "float32", [measure("1,2,41,16", {})]))
     assert ("wait for cores" in text) == bool(wait)
 

@@ -20,6 +20,7 @@ from polyhead.cpu.limits import peak_flops, read_bandwidth
 from polyhead.fallback import FallbackWarning
 
 _MOST_WAITING = 0.1  # The share of a race for which a thread may lack a core.
+_MOST_RACES = 3  # One in which they lacked more is run again.
 _PREFERENCE = ("ok", "wrong", "failed", "unsupported")
 
 
@@ -53,11 +54,13 @@ def measure(
                 entrants[peer, name] = calls
 
     before = limits or measure_limits(dtype, problem.memory_bytes() > 0)
-    start, waited = time.perf_counter(), machine.seconds_kept_waiting()
-    with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # It is in the notes by now.
-        times, failures = timing.race(entrants, budget)
-    waiting = (machine.seconds_kept_waiting() - waited) / (time.perf_counter() - start)
-    disturbed = waiting > _MOST_WAITING * torch.get_num_threads()
+    for _ in range(_MOST_RACES):
+        start, waited = time.perf_counter(), machine.seconds_kept_waiting()
+        with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # It is in the notes by now.
+            times, failures = timing.race(entrants, budget)
+        waiting = (machine.seconds_kept_waiting() - waited) / (time.perf_counter() - start)
+        if not (disturbed := waiting > _MOST_WAITING * torch.get_num_threads()):
+            break
     after = limits or measure_limits(dtype, problem.memory_bytes() > 0)
     for key, rounds in times.items():
         outcomes[key] = replace(outcomes[key], seconds=statistics.median(rounds), rounds=rounds)
