@@ -48,6 +48,7 @@ class BackwardJobs(NamedTuple):
     abreast: int  # K/V heads whose jobs are handed out in turn.
     follows: int  # If above zero, a job starts once the job so many before it has ended.
     table_size: int  # Of each thread's copy of the tables' gradients. With 0, it adds to the total itself.
+    whole_rows: int  # 1 if the kernel works each row's softmax out anew, from the one tile that holds it.
 
 
 class LinearJobs(NamedTuple):

@@ -4,6 +4,7 @@ A job owns the gradient of its queries. The jobs of a K/V head add to its gradie
 after the one before it, so all threads work even on one head and every sum has a fixed order.
 """
 
+import math
 import operator
 from typing import Any
 
@@ -74,6 +75,8 @@ def _backward(worker: Worker, dtype: str, dim: int, v_dim: int) -> None:
                 with code.when(worker.keep != 0):
                     tile.draw_dropout()
                     tile.drop(grads.data)
+                with code.when(worker.whole_rows != 0):
+                    rows.find_softmax(tile, weights, grads)
                 rows.through_softmax(tile, weights, grads)
                 code.choose(real, lambda: to_inputs(tile, ahead), lambda: rows.add_residue(tile, grads))
             with code.when(real):
@@ -113,7 +116,7 @@ def _over_rows(tile: Tile, by_row: Pointer, rows: Along, out: Matrix) -> None:
     def right(t: Value, column: Any, count: int) -> list[Value]:
         return rows(first + t, column, count)
 
-    gemm(tile.code, rows.form.dot, tile.keys, (0, rows.columns), (0, depth), left, right, out.add)
+    gemm(tile.code, rows.form.dot, tile.even_keys, (0, rows.columns), (0, depth), left, right, out.add)
 
 
 def _pair_rows(tile: Tile, weights: Pointer, grads: Matrix) -> tuple[Pointer, Pointer]:
@@ -158,7 +161,7 @@ class _Rows:
         job, code, form = self.job, self.code, self.job.form
         with code.loop(0, job.rows) as row:
             stats = job.stats(row, self.v_dim)
-            self._shifts[row], self._inverses[row] = stats[0], stats[1]
+            self._shifts[row], self._inverses[row], self._means[row] = stats[0], stats[1], 0.0
             for name, table in self._addresses.items():
                 source = stats + 2 if name == "remainder" else job.row(name, row)
                 table[row] = code.select(stats[1] == 0.0, job.zeros.address, source.address)
@@ -167,14 +170,15 @@ class _Rows:
             self.grad_q.clear(row)
         for table in self._addresses.values():
             table[job.rows] = job.zeros.address.splat(CHUNK)
-        self._find_means()
+        with code.when(job.worker.whole_rows == 0):
+            self._find_means()
         self.q_along.stage(0, lambda row: self._source("q", row), job.rows)
         self.grad_out_along.stage(0, lambda row: self._source("grad_out", row), job.rows)
 
     def _find_means(self) -> None:
         """The mean of the weights' gradients under the weights, which is grad_out . out. It is summed just
         as those gradients are, so that the two cancel exactly in a row whose weight is all on one key."""
-        job, code, worker, (grad_out, out) = self.job, self.code, self.job.worker, self._pair
+        job, code, (grad_out, out) = self.job, self.code, self._pair
         with code.loop(0, job.rows, CHUNK) as first:
             grad_out.stage(code.value(0), lambda row: self._source("grad_out", first + row))
             self._means[first] = code.value(0.0, F32, CHUNK)
@@ -185,27 +189,46 @@ class _Rows:
                     with code.loop(start, code.min(start + DEPTH, out.depth)) as t:
                         part.set(job.form.dot(out(t, column, 1)[0], grad_out(t, column, 1)[0], part.get()))
                     self._means[at] = self._means.load(at, code.lanes) + part.get()
-        with (
-            code.when(worker.grad_lse != 0),
-            code.loop(0, job.rows) as row,
-            code.when(self._inverses[row] != 0.0),
-        ):
-            self._means[row] = self._means[row] - worker.grad_lse.pointer(F32)[job.row_number(row)]
+        with code.loop(0, job.rows) as row:
+            self._take_grad_lse(row)
+
+    def _take_grad_lse(self, row: Value) -> None:
+        grad_lse = self.job.worker.grad_lse
+        with self.code.when((grad_lse != 0) & (self._inverses[row] != 0.0)):
+            self._means[row] = self._means[row] - grad_lse.pointer(F32)[self.job.row_number(row)]
+
+    def _exp(self, scores: Pointer, row: Value, column: Value, shift: Value) -> Value:
+        x = scores.load(row * PITCH + column * self.code.lanes, self.code.lanes)
+        return maths.softmax_exp2((x - shift) * self.job.to_exp2, self.job.form.degree)
+
+    def find_softmax(self, tile: Tile, scores: Pointer, grads: Matrix) -> None:
+        """The statistics and means of rows whose keys all lie in this tile, as the plain formula has them."""
+        code = self.code
+        with code.loop(0, tile.rows) as row, code.when(self._inverses[tile.first + row] != 0.0):
+            top, total, dot = (code.variable(code.floats(x)) for x in (-math.inf, 0.0, 0.0))
+            with code.loop(*tile.columns) as column:
+                top.set(code.max(scores.load(row * PITCH + column * code.lanes, code.lanes), top.get()))
+            at, shift = tile.first + row, lanes.fold(top.get(), code.max)
+            with code.loop(*tile.columns) as column:
+                weight = self._exp(scores, row, column, shift)
+                total.set(total.get() + weight)
+                dot.set(code.fma(weight, grads.get(row, column), dot.get()))
+            whole, weighted = (lanes.fold(x.get(), operator.add) for x in (total, dot))
+            self._shifts[at], self._inverses[at] = shift, 1.0 / whole
+            self._means[at] = weighted / whole * self.job.worker.keep_scale
+            self._take_grad_lse(at)
 
     def through_softmax(self, tile: Tile, scores: Pointer, grads: Matrix) -> None:
         """Overwrites scores with weights, and the weights' gradients with those of the scores."""
-        code, job, keep_scale = self.code, self.job, self.job.worker.keep_scale
+        code, keep_scale = self.code, self.job.worker.keep_scale
         with code.loop(0, tile.rows) as row:
             shift, inverse, mean = (
                 x[tile.first + row].splat(code.lanes) for x in (self._shifts, self._inverses, self._means)
             )
             with code.loop(*tile.columns) as column:
-                at = scores + (row * PITCH + column * code.lanes)
-                weight = (
-                    maths.softmax_exp2((at.load(0, code.lanes) - shift) * job.to_exp2, job.form.degree)
-                    * inverse
+                scores[row * PITCH + column * code.lanes] = weight = (
+                    self._exp(scores, row, column, shift) * inverse
                 )
-                at[0] = weight
                 grads.set(row, column, weight * code.fma(grads.get(row, column), keep_scale, -mean))
 
     def add_residue(self, tile: Tile, grads: Matrix) -> None:

@@ -171,7 +171,8 @@ def backward(
     program: Program,
     slots: tuple[int, ...],
 ) -> list[Tensor]:
-    if Sizes.of(q.shape, v.shape).layout == "decode":
+    sizes = Sizes.of(q.shape, v.shape)
+    if sizes.layout == "decode" and not sizes.whole_rows:
         # That layout sums a score in another order, and a weight is only right against a peak with its bits.
         stats = torch.empty_like(stats)
         forward(q, k, v, program, torch.empty_like(out), None, stats, "prefill")

@@ -42,7 +42,7 @@ def over_keys(
     ahead: read_ahead.Pacer,
 ) -> None:
     """For each of the tile's rows, the block's rows summed with its weights."""
-    depth = (tile.keys[0] // keys.form.per_word, tile.keys[1] // keys.form.per_word)
+    depth = (tile.keys[0] // keys.form.per_word, tile.even_keys[1] // keys.form.per_word)
     sizes = tile.even_rows, (0, keys.columns), depth
     gemm(tile.code, keys.form.dot, *sizes, weights.word, keys, finish, each_step=ahead.advance)
 
@@ -108,7 +108,7 @@ class Decode(Products):
 
         def square(chunk: Value, row: Value, tall: int) -> None:
             wide = code.lanes // tall
-            with code.loop(chunk, chunk + CHUNK, wide) as key:
+            with code.loop(chunk, code.min(chunk + CHUNK, tile.block.count), wide) as key:
                 sums = [code.variable(code.floats(0.0)) for _ in range(code.lanes)]
 
                 def add_run(first: Any, count: int) -> None:
@@ -142,7 +142,7 @@ class Decode(Products):
                 self._ahead["v"].fetch(t * form.per_word + r, column * code.lanes, size)
             return form.load_along(lambda key: source(key) + column * code.lanes, t, size)
 
-        stop = tile.keys[1] // form.per_word
+        stop = tile.even_keys[1] // form.per_word
         with code.loop(tile.keys[0] // form.per_word, stop, CHUNK) as t:
             depth = (t, code.min(t + CHUNK, stop))
             left, finish = self._sides(tile, weights, sums, depth)

@@ -46,6 +46,11 @@ class Sizes(NamedTuple):
         return "decode" if self.rows <= JOB_ROWS["decode"] else "prefill"
 
     @property
+    def whole_rows(self) -> bool:
+        """Whether the backward pass needs statistics of its own, and one tile holds all that they take."""
+        return self.layout == "decode" and self.keys <= BLOCK
+
+    @property
     def work(self) -> int:
         """In multiply-adds. Reading a key counts as 8 more rows, and moving a row as a chunk of keys."""
         return self.units * (self.rows + 8) * (self.keys + CHUNK) * (self.dim + self.v_dim)
@@ -108,7 +113,9 @@ def backward(sizes: Sizes, team: int, shared_along: str, table_size: int) -> tup
     # Neighbouring jobs of a head wait for each other, so heads are dealt out side by side. That is also the
     # order of the sums into tables.
     abreast = 1 if 0 < follows <= per_head else _TABLE_HEADS if table_size else jobs.threads
-    return jobs, BackwardJobs(min(sizes.units, abreast + jobs.threads), abreast, follows, table_size)
+    return jobs, BackwardJobs(
+        min(sizes.units, abreast + jobs.threads), abreast, follows, table_size, sizes.whole_rows
+    )
 
 
 def with_verdicts(jobs: Jobs, sizes: Sizes, layout: str, graph: Graph) -> Jobs:

@@ -185,6 +185,8 @@ class Tile:
         )
         self.chunks = (trailing.to(I64), 32 - leading.to(I64))
         self.keys = (self.chunks[0] * CHUNK, self.chunks[1] * CHUNK)
+        # Products stop at the last key that exists, or the one after it.
+        self.even_keys = (self.keys[0], self.code.min(self.keys[1], block.count + block.count % 2))
         self.even_rows = (0, rows + rows % 2)  # A spare row of scratch saves the products a shape of block.
         per_chunk = CHUNK // self.code.lanes
         self.columns = (self.chunks[0] * per_chunk, self.chunks[1] * per_chunk)
