@@ -4,7 +4,7 @@ import math
 import operator
 from typing import Any
 
-from polyhead.cpu import kernel, lanes, maths, read_ahead
+from polyhead.cpu import kernel, lanes, maths
 from polyhead.cpu.arguments import BLOCK, FORWARD, PITCH, stats_width
 from polyhead.cpu.code import Code
 from polyhead.cpu.integer_decode import IntegerDecode
@@ -31,14 +31,13 @@ def _forward(worker: Worker, layout: str, dtype: str, dim: int, v_dim: int, stor
         in_hand = ((index + 1) % worker.jobs_at_once != 0) & (index + 1 < worker.jobs)
         return code.choose(in_hand, lambda: index + 1, worker.claim_early) // worker.splits
 
-    products = Prefill(job, dim, v_dim, upcoming) if layout == "prefill" else few_rows(job, dim, v_dim)
+    products = (Prefill if layout == "prefill" else few_rows)(job, dim, v_dim, upcoming)
     queries, scores = Matrix(worker, job.most_rows, form.words(dim)), job.scores()
     softmax = _RunningSoftmax(job, v_dim)
 
     with worker.each_job(worker.jobs_at_once) as index:
         job.start(index // worker.splits)
-        if layout == "decode":
-            read_ahead.next_rows(job, upcoming())
+        products.look_ahead()
         with code.loop(0, job.rows) as row:
             queries.stage(form, row, job.row("q", row), dim)
             softmax.reset(row)

@@ -4,7 +4,7 @@ Queries and weights become 16-bit integers, finer than the bfloat16 that they we
 applied to the sums. No sum can overflow: 512 * 127 * 32767 is below 2 ** 31.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from polyhead.cpu import lanes
@@ -54,9 +54,9 @@ def _quantised(pairs: Sequence[Sequence[Value]]) -> tuple[list[Value], Value]:
 
 
 class IntegerDecode(Decode):
-    def __init__(self, job: Job, dim: int, v_dim: int) -> None:
-        super().__init__(job, dim, v_dim)
-        worker, self._form, self._job = job.worker, _Integers(job.code), job
+    def __init__(self, job: Job, dim: int, v_dim: int, upcoming: Callable[[], Value]) -> None:
+        super().__init__(job, dim, v_dim, upcoming)
+        worker, self._form = job.worker, _Integers(job.code)
         self._queries = Matrix(worker, job.most_rows, self._form.words(dim))
         self._weights = Matrix(worker, job.most_rows, CHUNK)
         self._query_units, self._weight_units = (worker.scratch(F32, job.most_rows) for _ in range(2))

@@ -8,7 +8,7 @@ from polyhead.cpu import lanes, read_ahead
 from polyhead.cpu.arguments import BLOCK, CHUNK
 from polyhead.cpu.gemm import gemm
 from polyhead.cpu.operands import Across, Along, Matrix
-from polyhead.cpu.tiles import Block, Job, Tile
+from polyhead.cpu.tiles import Block, Job, Rows, Tile
 from polyhead.cpu.values import Pointer, Value
 
 DEPTH = 128  # Longer dot products are summed in parts, which rounds less and keeps a panel in the cache.
@@ -50,6 +50,9 @@ def over_keys(
 class Products:
     """A layout has `score` and `attend`, and may prepare for them."""
 
+    def look_ahead(self) -> None:
+        """Before a job's queries are staged."""
+
     def start(self, queries: Matrix) -> None:
         """At the start of a job, whose queries have been staged."""
 
@@ -90,10 +93,15 @@ class Prefill(Products):
 class Decode(Products):
     """Few rows: memory is the limit, so K and V are used straight from where they lie, in order."""
 
-    def __init__(self, job: Job, dim: int, v_dim: int) -> None:
+    def __init__(self, job: Job, dim: int, v_dim: int, upcoming: Callable[[], Value]) -> None:
+        self._job, self._upcoming = job, upcoming
         self._code, self._form, self._dim, self._v_dim = job.code, job.form, dim, v_dim
         self._columns = job.form.registers(v_dim)
         self._ahead = {name: read_ahead.JustAhead(job, name) for name in "kv"}
+
+    def look_ahead(self) -> None:
+        self._following = Rows(self._job, self._upcoming())
+        read_ahead.next_rows(self._job, self._following)
 
     def score(self, tile: Tile, queries: Matrix, scores: Matrix) -> None:
         """Dot products with the head dimension in the lanes, a register's worth of them summed at once."""
@@ -102,7 +110,7 @@ class Decode(Products):
 
         def stage(key: Value, new: Value) -> None:
             for ahead in self._ahead.values():
-                ahead.stage(tile.block, key)
+                ahead.stage(tile.block, key, self._following)
 
         tile.stage(stage)
 

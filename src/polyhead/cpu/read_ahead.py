@@ -44,17 +44,23 @@ class JustAhead:
         self._lead = CHUNK * max(_LEAD_BYTES // chunk_bytes, 1)
         self._addresses = job.worker.scratch(I64, BLOCK)
 
-    def stage(self, block: Block, key: Value) -> None:
-        self._addresses[key] = block.addresses(self._name, key + self._lead)
+    def stage(self, block: Block, key: Value, following: Rows) -> None:
+        """Past the last key come the first ones of this thread's next job."""
+        job, code = block.job, block.code
+        end = (job.worker.keys + (CHUNK - 1)) & -CHUNK
+        ahead = block.key + key + code.min(end, self._lead)
+        here, there = (job.b, job.kv_head, ahead), (following.b, following.kv_head, ahead - end)
+        place = (code.select(ahead < end, x, y) for x, y in zip(here, there, strict=True))
+        self._addresses[key] = self._storage.addresses(self._name, *place)
 
     def fetch(self, key: Value, first: Any, count: int) -> None:
         row = self._addresses[key].pointer(self._storage.element)
         prefetch_rows([(row + first, count + self._storage.tail)], level=1)
 
 
-def next_rows(job: Job, upcoming: Value) -> None:
+def next_rows(job: Job, following: Rows) -> None:
     """For a job of few rows: fetches its rows of `out`, and the queries of this thread's next job."""
-    following, (dim, v_dim) = Rows(job, upcoming), job.storage.dims.values()
+    dim, v_dim = job.storage.dims.values()
     step = following.locate("q", job.code.value(0)).address - job.row("q", job.code.value(0)).address
     with job.code.loop(0, job.rows) as row:
         q = (job.row("q", row).address + step).pointer(job.form.stored)

@@ -4,6 +4,7 @@ from typing import Any
 
 from polyhead.cache import rows
 from polyhead.cpu import lanes
+from polyhead.cpu.arguments import CHUNK
 from polyhead.cpu.kernel import Worker
 from polyhead.cpu.operands import Format
 from polyhead.cpu.values import F32, I8, I32, Pointer, Value
@@ -24,6 +25,11 @@ class Storage:
             b = worker.pages.pointer(I32)[b * worker.pages_row + entry].to(key.element)
             key = key & ((worker.code.value(1) << worker.page_bits) - 1)
         return worker.row(name, self.element, b, kv_head, key)
+
+    def addresses(self, name: str, b: Value, kv_head: Value, key: Value) -> Value:
+        """Those of a chunk of rows."""
+        step = getattr(self._worker, f"{name}_row") * self.itemsize
+        return self.row(name, b, kv_head, key).address + self._worker.code.iota(CHUNK) * step
 
     def open(self, name: str, address: Value) -> Any:
         """The row at `address`, to load from."""

@@ -126,11 +126,6 @@ class Block:
         """One of k or v, counted from this block's first."""
         return self.job.storage.row(name, self.job.b, self.job.kv_head, self.key + key)
 
-    def addresses(self, name: str, key: Any) -> Value:
-        """Those of a chunk of such rows."""
-        step = getattr(self.job.worker, f"{name}_row") * self.job.storage.itemsize
-        return self.row(name, key).address + self.code.iota(CHUNK) * step
-
     def was_staged(self, chunk: Value) -> Value:
         return self.job._staged[chunk] != 0
 
@@ -201,9 +196,8 @@ class Tile:
                 new, key = ~self.block.was_staged(chunk), chunk * CHUNK
                 job._staged[chunk] = mark
                 for name, table in job._addresses.items():
-                    table[key] = code.select(
-                        seen.view(BOOL), self.block.addresses(name, key), job.zeros.address
-                    )
+                    rows = job.storage.addresses(name, job.b, job.kv_head, self.block.key + key)
+                    table[key] = code.select(seen.view(BOOL), rows, job.zeros.address)
                 if stage_chunk is not None:
                     stage_chunk(key, new)
 
