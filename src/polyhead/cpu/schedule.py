@@ -52,8 +52,8 @@ class Sizes(NamedTuple):
 
     @property
     def work(self) -> int:
-        """In multiply-adds. Reading a key counts as 8 more rows, and moving a row as a chunk of keys."""
-        return self.units * (self.rows + 8) * (self.keys + CHUNK) * (self.dim + self.v_dim)
+        """In multiply-adds. Reading a key counts as 8 more rows, and a row costs at least a chunk of keys."""
+        return self.units * (self.rows + 8) * max(self.keys, CHUNK) * (self.dim + self.v_dim)
 
     def threads_worth_using(self, threads: int) -> int:
         return min(threads, 1 + self.work // _WORK_PER_THREAD)
