@@ -7,7 +7,7 @@ from typing import Any
 from polyhead.cpu.code import Code
 from polyhead.cpu.values import Value
 
-_PACE = 8
+_PACE = 8  # Steps of a sum from one `each_step` to the next.
 Dot = Callable[[Value, Value, Value], Value]
 
 
@@ -81,7 +81,7 @@ def gemm(
             finish(row + at // wide, column + at % wide, total)
 
     def panel(column: Any, wide: int) -> None:
-        # A narrow panel takes more rows, for the same reason.
+        # A narrow panel takes more rows, or its few sums would wait for themselves.
         tallest = min(height * width // wide, 2 * height) if many else height
         heights = row_steps or (tallest, 4, 2)
         code.in_steps(*rows, heights, lambda row, tall: block(row, tall, column, wide))
